@@ -1,0 +1,194 @@
+//! The `depute` command.
+
+mod chat;
+mod check;
+mod progress;
+mod run;
+mod terminal;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+use depute::{Agent, Error, ErrorKind, Failure, Mode, TeamFile};
+
+/// Runs teams of LLM agents.
+#[derive(Parser)]
+#[command(name = "depute", version)]
+#[command(
+    after_help = "Exit status: 0 done, 1 failed, 2 a mistake in the command or file, 3 paused."
+)]
+enum Cli {
+    #[command(flatten)]
+    Team(TeamCommand),
+    /// Print the JSON Schema of team files, for editors
+    Schema,
+}
+
+#[derive(Subcommand)]
+enum TeamCommand {
+    /// Run a team once: the answer goes to standard output, progress to standard error
+    Run {
+        #[command(flatten)]
+        team: TeamOptions,
+        /// What to ask; `-` reads it from standard input
+        prompt: String,
+        /// Print each event as a line of JSON
+        #[arg(long)]
+        json: bool,
+        #[command(flatten)]
+        options: RunOptions,
+    },
+    /// Talk with a team in the terminal
+    Chat {
+        #[command(flatten)]
+        team: TeamOptions,
+        #[command(flatten)]
+        options: RunOptions,
+    },
+    /// Validate a team file and draw the team, without calling a model
+    Check {
+        #[command(flatten)]
+        team: TeamOptions,
+    },
+}
+
+#[derive(Args)]
+struct TeamOptions {
+    /// The team file
+    file: PathBuf,
+    /// Run every agent on this model: PROVIDER:NAME, or `local`
+    #[arg(long)]
+    model: Option<String>,
+}
+
+#[derive(Args, Clone, Copy)]
+struct RunOptions {
+    /// Ask models for whole replies instead of streams
+    #[arg(long)]
+    no_stream: bool,
+    /// Which of the lead's calls run: auto, disable, agent-only or tool-only
+    #[arg(long, default_value = "auto")]
+    mode: Mode,
+}
+
+impl RunOptions {
+    fn apply(self, run: depute::Run) -> depute::Run {
+        if self.no_stream { run.mode(self.mode).whole_replies() } else { run.mode(self.mode) }
+    }
+}
+
+/// The exit status.
+#[derive(Clone, Copy)]
+enum Status {
+    Done = 0,
+    Failed = 1,
+    Mistake = 2,
+    Paused = 3,
+}
+
+impl Status {
+    fn of(error: &Error) -> Self {
+        match error.kind() {
+            ErrorKind::Setup if error.run_id().is_none() => Self::Mistake,
+            _ => Self::Failed,
+        }
+    }
+}
+
+fn main() -> ExitCode {
+    let status = start(Cli::parse()).unwrap_or_else(|error| {
+        terminal::report(&error);
+        Status::of(&error)
+    });
+    ExitCode::from(status as u8)
+}
+
+fn start(cli: Cli) -> Result<Status, Error> {
+    let command = match cli {
+        Cli::Team(command) => command,
+        Cli::Schema => {
+            return terminal::print(&format!("{:#}", TeamFile::schema())).map(|()| Status::Done);
+        }
+    };
+    load_dotenv()?;
+    let runtime =
+        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(io_error)?;
+    let status = runtime.block_on(async {
+        match command {
+            TeamCommand::Run { team, prompt, json, options } => {
+                run::run(&team, prompt, json, options).await
+            }
+            TeamCommand::Chat { team, options } => chat::chat(&team.load()?, options).await,
+            TeamCommand::Check { team } => check::check(&team.open()?),
+        }
+    });
+    // A model or a tool that was cancelled may still be busy on a thread.
+    runtime.shutdown_background();
+    status
+}
+
+/// Reads `.env` in the current folder. Variables that are already set win.
+fn load_dotenv() -> Result<(), Error> {
+    if !std::path::Path::new(".env").is_file() {
+        return Ok(());
+    }
+    let bytes = std::fs::read(".env")
+        .map_err(|error| Failure::setup(format!(".env cannot be read: {error}")))?;
+    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
+    let text = text.replace("\r\n", "\n").replace('\r', "\n");
+    dotenvy::from_read(text.as_bytes()).map_err(|error| {
+        // The error quotes the line, which may hold a key.
+        let start = match &error {
+            dotenvy::Error::LineParse(quoted, _) => text.find(quoted.trim()),
+            _ => None,
+        };
+        let line = start
+            .map_or(String::new(), |start| format!(":{}", text[..start].matches('\n').count() + 1));
+        Failure::setup(format!(
+            ".env{line}: expected NAME=VALUE, with quotes around a value that has spaces"
+        ))
+        .into()
+    })
+}
+
+impl TeamOptions {
+    fn open(&self) -> Result<TeamFile, Error> {
+        let file = TeamFile::open(&self.file)?.default_model("local");
+        #[cfg(feature = "local")]
+        let file = file.provider("local", depute_local::named);
+        Ok(self.model.iter().fold(file, |file, model| file.model(model)))
+    }
+
+    fn load(&self) -> Result<Agent, Error> {
+        self.open()?.build()
+    }
+}
+
+fn io_error(error: std::io::Error) -> Error {
+    Failure::new(ErrorKind::Unavailable, error.to_string()).into()
+}
+
+/// Completes when the user or the system asks us to stop. It listens from the moment of the call.
+fn interruption() -> Result<impl Future<Output = ()> + Send + 'static, Error> {
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        let [interrupt, terminate, hangup] =
+            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()]
+                .map(|kind| signal(kind).map_err(io_error));
+        let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
+        Ok(async move {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+                _ = hangup.recv() => {}
+            }
+        })
+    }
+    #[cfg(windows)]
+    {
+        let mut interrupt = tokio::signal::windows::ctrl_c().map_err(io_error)?;
+        Ok(async move { interrupt.recv().await.unwrap_or_default() })
+    }
+}

@@ -1,0 +1,23 @@
+//! The parts of Depute that decide: messages, the log, the run machine and the wire codecs.
+//!
+//! Nothing here does I/O, reads a clock, draws a random number or awaits. Programs import the
+//! `depute` crate, which drives this one.
+
+pub mod conversation;
+mod failure;
+mod ids;
+pub mod log;
+pub mod machine;
+mod message;
+mod request;
+mod schema;
+pub mod spec;
+mod suggest;
+pub mod wire;
+
+pub use failure::{ErrorKind, Failure};
+pub use ids::{CallId, FrameId, InvalidId, RunId};
+pub use message::{Arguments, Content, Message, Native, Part, Reply, ToolCall, ToolResult, Usage};
+pub use request::{Brief, Request, Stage};
+pub use schema::Schema;
+pub use suggest::suggest;

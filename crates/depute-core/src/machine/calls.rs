@@ -1,0 +1,225 @@
+//! The one path of every call: validate, hook, policy, run, hook, result.
+
+use serde::Deserialize;
+
+use super::{
+    Batch, Effect, Frame, Invocation, MAX_DEPTH, MAX_FRAMES, Machine, Phase, Status, Step, wording,
+};
+use crate::log::{Reason, Record};
+use crate::spec::{Approval, ContextMode, Mode, Role, ToolKind, ToolSpec};
+use crate::{CallId, Failure, FrameId, Stage, ToolResult};
+
+/// What happens next to one call.
+enum Move {
+    Log(Record),
+    /// Begin an effect; the call has this status until the effect ends.
+    Begin(Status, Effect),
+    /// It passed its checks, which needs no record: checking again gives the same answer.
+    Clear,
+    Wait,
+}
+
+/// What the calls of a batch allow one another.
+struct Traffic {
+    /// The mode forbids one of the calls, so all go to the caller.
+    handed_back: bool,
+    active: usize,
+    /// An earlier call is waiting, and calls run strictly in order.
+    blocked: bool,
+}
+
+impl Machine {
+    pub(super) fn step_calls(&mut self, id: FrameId, role: &Role) -> Result<Step, Failure> {
+        loop {
+            let (index, next) = self.next_move(id, role)?;
+            let Phase::Calls(batch) = &mut self.frames[id.index()].phase else {
+                return Ok(Step::Idle);
+            };
+            match next {
+                Move::Log(record) => return Ok(Step::Record(record)),
+                Move::Begin(status, effect) => {
+                    batch.slots[index].status = status;
+                    return Ok(Step::Effect(effect));
+                }
+                Move::Clear => batch.slots[index].status = Status::Cleared,
+                Move::Wait => return Ok(Step::Idle),
+            }
+        }
+    }
+
+    /// The first call that can move on, and how.
+    fn next_move(&self, id: FrameId, role: &Role) -> Result<(usize, Move), Failure> {
+        let frame = self.frame(id);
+        let Some(batch) = frame.batch() else { return Ok((0, Move::Wait)) };
+        let mut traffic = self.traffic(id, batch, role);
+        for (index, slot) in batch.slots.iter().enumerate() {
+            let call = || batch.invocation(self.start.run, id, index);
+            let next = match &slot.status {
+                Status::New | Status::Screened | Status::Cleared | Status::Approved => {
+                    if traffic.active >= role.parallel {
+                        continue;
+                    }
+                    self.admit(frame, batch, call(), role, &traffic)?
+                }
+                Status::Screening => break,
+                Status::Held(_) => {
+                    traffic.blocked |= role.parallel == 1;
+                    continue;
+                }
+                Status::Started => Move::Begin(Status::Running, Effect::Run(call())),
+                Status::Interrupted => recover(&call(), role),
+                Status::Delegated(child) => match self.frame(*child).report() {
+                    Some(result) => review(call(), result, role),
+                    None => continue,
+                },
+                Status::Returned(result) => review(call(), result.clone(), role),
+                Status::Running | Status::Finished(_) => continue,
+            };
+            if !matches!(next, Move::Wait) {
+                return Ok((index, next));
+            }
+        }
+        Ok((0, Move::Wait))
+    }
+
+    fn traffic(&self, id: FrameId, batch: &Batch, role: &Role) -> Traffic {
+        let mode = if id == FrameId::ROOT { self.start.mode } else { Mode::Auto };
+        let mut tools = batch.reply.calls.iter().filter_map(|call| role.tools.get(&call.name));
+        let is_active = |status: &Status| {
+            matches!(status, Status::Started | Status::Running | Status::Delegated(_))
+        };
+        Traffic {
+            handed_back: mode != Mode::Auto && tools.any(|tool| !mode.runs(&tool.kind)),
+            active: batch.slots.iter().filter(|slot| is_active(&slot.status)).count(),
+            blocked: false,
+        }
+    }
+
+    /// Takes a call that has not begun one step nearer to beginning.
+    fn admit(
+        &self,
+        frame: &Frame,
+        batch: &Batch,
+        call: Invocation,
+        role: &Role,
+        traffic: &Traffic,
+    ) -> Result<Move, Failure> {
+        let Some(tool) = role.tools.get(call.name()) else {
+            return Ok(finish(call.id, wording::unknown_tool(call.name(), &role.tools)));
+        };
+        let for_caller = traffic.handed_back || tool.kind == ToolKind::External;
+        // Behind a waiting call, go on only to find others that wait, so that one pause shows all.
+        if traffic.blocked && !for_caller && matches!(tool.approval, Approval::Never) {
+            return Ok(Move::Wait);
+        }
+        let status = &batch.slots[call.index].status;
+        if !for_caller && frame.stage != Some(Stage::FinalResponse) && traffic.active == 0 {
+            frame.check_rounds(role)?;
+        }
+        let hold = |reason| Move::Log(Record::Held { call: call.id, reason });
+        Ok(match status {
+            Status::New | Status::Screened => match validate(frame, &call, tool) {
+                Err(refusal) => finish(call.id, refusal),
+                Ok(()) if role.hooked && matches!(status, Status::New) => {
+                    Move::Begin(Status::Screening, Effect::Screen(call))
+                }
+                Ok(()) => Move::Clear,
+            },
+            Status::Cleared if traffic.handed_back => hold(Reason::Caller),
+            Status::Cleared if tool.approval.is_needed(&call.arguments) => hold(Reason::Approval),
+            _ if tool.kind == ToolKind::External => hold(Reason::Caller),
+            _ if traffic.blocked => Move::Wait,
+            _ => self.begin(frame, batch, &call, tool),
+        })
+    }
+
+    fn begin(&self, frame: &Frame, batch: &Batch, call: &Invocation, tool: &ToolSpec) -> Move {
+        match &tool.kind {
+            ToolKind::Function | ToolKind::External => {
+                Move::Log(Record::ToolStarted { call: call.id })
+            }
+            ToolKind::Handoff { agent } => match &batch.successor {
+                Some(first) => finish(call.id, wording::already_handed_off(first)),
+                None => Move::Log(Record::HandedOff { call: call.id, agent: agent.clone() }),
+            },
+            ToolKind::Delegate { .. }
+                if frame.depth >= MAX_DEPTH || self.frames.len() > MAX_FRAMES =>
+            {
+                finish(call.id, wording::too_many_delegations())
+            }
+            ToolKind::Delegate { agent, history, .. } => {
+                let Task { task, context } = Task::of(call);
+                let (call, agent, history) = (call.id, agent.clone(), *history);
+                Move::Log(Record::Delegated { call, agent, task, context, history })
+            }
+        }
+    }
+}
+
+fn validate(frame: &Frame, call: &Invocation, tool: &ToolSpec) -> Result<(), ToolResult> {
+    if frame.stage == Some(Stage::FinalResponse) {
+        return Err(wording::answer_now());
+    }
+    let invalid = |fault: &str| wording::invalid_arguments(&tool.name, fault);
+    if let Some(defect) = &call.reply.calls[call.index].defect {
+        return Err(invalid(defect));
+    }
+    tool.parameters.check(call.arguments.as_str()).map_err(|faults| invalid(&faults))?;
+    if let ToolKind::Delegate { context: mode, .. } = tool.kind {
+        let Task { task, context } = Task::of(call);
+        if task.trim().is_empty() {
+            return Err(invalid("`task` must not be empty"));
+        }
+        if mode == ContextMode::Required && context.is_none() {
+            return Err(invalid("`context` must not be empty"));
+        }
+    }
+    Ok(())
+}
+
+/// The arguments of a delegation.
+#[derive(Default, Deserialize)]
+struct Task {
+    task: String,
+    context: Option<String>,
+}
+
+impl Task {
+    fn of(call: &Invocation) -> Self {
+        let Self { task, context } = call.arguments.to().unwrap_or_default();
+        Self { task, context: context.filter(|context| !context.trim().is_empty()) }
+    }
+}
+
+fn recover(call: &Invocation, role: &Role) -> Move {
+    Move::Log(match role.tools.get(call.name()) {
+        Some(tool) if tool.idempotent => Record::ToolStarted { call: call.id },
+        _ => Record::Held { call: call.id, reason: Reason::InDoubt },
+    })
+}
+
+fn review(call: Invocation, result: ToolResult, role: &Role) -> Move {
+    match role.hooked {
+        true => Move::Begin(Status::Running, Effect::Review(call, result)),
+        false => finish(call.id, result),
+    }
+}
+
+fn finish(call: CallId, result: ToolResult) -> Move {
+    Move::Log(Record::CallFinished { call, result })
+}
+
+impl Frame {
+    /// What a closed frame's delegator is told.
+    fn report(&self) -> Option<ToolResult> {
+        match &self.phase {
+            Phase::Closed(Ok(answer)) => Some(answer.as_str().into()),
+            Phase::Closed(Err(failure)) => Some(wording::sub_agent_failed(
+                &self.agent,
+                failure,
+                &self.history[self.inherited..],
+            )),
+            _ => None,
+        }
+    }
+}

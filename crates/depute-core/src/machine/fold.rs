@@ -1,0 +1,257 @@
+//! How each record changes the state. No agent is consulted here.
+
+use std::sync::Arc;
+
+use super::{Batch, Frame, Machine, Phase, Slot, Status, wording};
+use crate::conversation::without_notes;
+use crate::log::{Answer, FORMAT, Record, Start, Stop};
+use crate::spec::History;
+use crate::{CallId, ErrorKind, Failure, FrameId, Message, Reply, Stage, ToolResult, Usage};
+
+impl Machine {
+    /// A run that has just started.
+    pub fn new(start: Arc<Start>) -> Self {
+        let (agent, context) = (start.agent.clone(), start.context.clone());
+        let mut root = Frame::new(agent, context, start.earlier.clone());
+        Arc::make_mut(&mut root.history).extend_from_slice(&start.messages);
+        Self { start, frames: vec![root], ready: [FrameId::ROOT].into(), halt: None, stop: None }
+    }
+
+    /// Folds a stored log. Tools that it shows as started but not finished count as interrupted.
+    pub fn load<'a>(records: impl IntoIterator<Item = &'a Record>) -> Result<Self, Failure> {
+        let mut records = records.into_iter();
+        let Some(Record::Started(start)) = records.next() else {
+            return Err(damaged("it does not begin with the start of a run"));
+        };
+        if start.format > FORMAT {
+            let message = format!(
+                "the log has format {} and this version reads up to {FORMAT}; upgrade Depute",
+                start.format
+            );
+            return Err(Failure::new(ErrorKind::Journal, message));
+        }
+        let mut machine = Self::new(start.clone());
+        for record in records {
+            machine.apply(record)?;
+        }
+        for frame in &mut machine.frames {
+            let Phase::Calls(batch) = &mut frame.phase else { continue };
+            for slot in batch.slots.iter_mut().filter(|s| matches!(s.status, Status::Started)) {
+                slot.status = Status::Interrupted;
+            }
+        }
+        machine.ready = (0..machine.frames.len() as u32).map(FrameId).collect();
+        Ok(machine)
+    }
+
+    /// Folds one record in. It fails if the record cannot follow those before it.
+    pub fn apply(&mut self, record: &Record) -> Result<(), Failure> {
+        self.fold(record).ok_or_else(|| {
+            let record = format!("{record:?}");
+            damaged(&format!("{record:.120} is out of place"))
+        })
+    }
+
+    fn fold(&mut self, record: &Record) -> Option<()> {
+        match record {
+            Record::Started(_) => return None,
+            Record::Replied { frame, stage, reply } => self.asking(*frame)?.hear(*stage, reply),
+            Record::ModelFailed { frame, failure } => {
+                let frame = self.asking(*frame)?;
+                frame.usage += failure.partial.as_ref().map_or(Usage::default(), |p| p.usage);
+                frame.phase = Phase::Failed(failure.clone());
+            }
+            Record::Advanced { frame, stage, note } => {
+                let frame = self.reading(*frame)?;
+                frame.stage = Some(*stage);
+                frame.ask_after(note.clone().map(Message::Note));
+            }
+            Record::Corrected { frame, note } => {
+                let frame = self.reading(*frame)?;
+                frame.corrections += 1;
+                frame.ask_after(Some(Message::Note(note.clone())));
+            }
+            Record::Screened { call, arguments } => {
+                let slot = self.slot(*call)?;
+                slot.status = Status::Screened;
+                if let Some(arguments) = arguments {
+                    slot.arguments = arguments.clone();
+                }
+            }
+            Record::Held { call, reason } => self.slot(*call)?.status = Status::Held(*reason),
+            Record::Answered { call, answer } => {
+                let slot = self.slot(*call)?;
+                let Status::Held(reason) = slot.status else { return None };
+                slot.status = match answer {
+                    Answer::Approve => Status::Approved,
+                    Answer::Deny(why) => Status::Returned(wording::denied(reason, why)),
+                    Answer::Result(result) => Status::Returned(result.clone()),
+                };
+            }
+            Record::ToolStarted { call } => self.slot(*call)?.status = Status::Started,
+            Record::Delegated { call, agent, task, context, history } => {
+                let id = FrameId(self.frames.len() as u32);
+                self.slot(*call)?.status = Status::Delegated(id);
+                let parent = self.frame(call.frame);
+                let child = Frame::new(agent.clone(), context.clone(), parent.bequeath(*history));
+                let mut child = Frame { parent: Some(*call), depth: parent.depth + 1, ..child };
+                child.ask_after(Some(Message::user(task.as_str())));
+                self.frames.push(child);
+                self.wake(id);
+            }
+            Record::HandedOff { call, agent } => {
+                self.slot(*call)?.status = Status::Returned(wording::handed_off(agent));
+                self.batch(call.frame)?.successor = Some(agent.clone());
+            }
+            Record::CallFinished { call, result } => {
+                self.slot(*call)?.status = Status::Finished(result.clone());
+                self.open(call.frame)?.end_round_if_settled();
+            }
+            Record::Closed { frame, answer } => {
+                let frame = self.open(*frame)?;
+                frame.phase = Phase::Closed(answer.clone());
+                if let Some(parent) = frame.parent {
+                    self.wake(parent.frame);
+                }
+            }
+            Record::Stopped(stop) => self.stop = Some(stop.clone()),
+            Record::Resumed => self.resume(),
+        }
+        Some(())
+    }
+
+    /// What stopped the run gets another go: a failed model call is due again, a limit starts anew.
+    fn resume(&mut self) {
+        if let (Some(Stop::Failed(failure)), Some(root)) =
+            (self.stop.take(), self.frames.first_mut())
+        {
+            match failure.kind {
+                ErrorKind::TurnLimit => (root.rounds, root.corrections) = (0, 0),
+                ErrorKind::InvalidOutput => root.corrections = 0,
+                _ => {}
+            }
+        }
+        for frame in self.frames.iter_mut().filter(|f| matches!(f.phase, Phase::Failed(_))) {
+            frame.phase = Phase::Ask;
+        }
+    }
+
+    fn wake(&mut self, id: FrameId) {
+        if self.ready.back() != Some(&id) {
+            self.ready.push_back(id);
+        }
+    }
+
+    fn open(&mut self, id: FrameId) -> Option<&mut Frame> {
+        self.wake(id);
+        self.frames.get_mut(id.index()).filter(|frame| !frame.is_closed())
+    }
+
+    fn asking(&mut self, id: FrameId) -> Option<&mut Frame> {
+        self.open(id).filter(|frame| matches!(frame.phase, Phase::Ask | Phase::Asking))
+    }
+
+    fn reading(&mut self, id: FrameId) -> Option<&mut Frame> {
+        self.open(id).filter(|frame| matches!(frame.phase, Phase::Read(_) | Phase::Failed(_)))
+    }
+
+    fn batch(&mut self, id: FrameId) -> Option<&mut Batch> {
+        match &mut self.open(id)?.phase {
+            Phase::Calls(batch) => Some(batch),
+            _ => None,
+        }
+    }
+
+    fn slot(&mut self, call: CallId) -> Option<&mut Slot> {
+        let run = self.start.run;
+        let batch = self.batch(call.frame).filter(|_| call.run == run)?;
+        let index = batch.place(call)?;
+        Some(&mut batch.slots[index]).filter(|slot| !matches!(slot.status, Status::Finished(_)))
+    }
+}
+
+impl Frame {
+    fn new(agent: Arc<str>, context: Option<String>, inherited: Vec<Message>) -> Self {
+        Self {
+            parent: None,
+            agent,
+            predecessors: Vec::new(),
+            context,
+            inherited: inherited.len(),
+            history: Arc::new(inherited),
+            replies: 0,
+            usage: Usage::default(),
+            depth: 0,
+            phase: Phase::Ask,
+            stage: None,
+            rounds: 0,
+            corrections: 0,
+            calls_made: 0,
+        }
+    }
+
+    fn ask_after(&mut self, message: Option<Message>) {
+        Arc::make_mut(&mut self.history).extend(message);
+        self.phase = Phase::Ask;
+    }
+
+    fn hear(&mut self, stage: Stage, reply: &Arc<Reply>) {
+        self.stage = Some(stage);
+        self.replies += 1;
+        self.rounds += u32::from(stage.opens_a_round());
+        self.usage += reply.usage;
+        let makes_calls = !reply.calls.is_empty() && stage != Stage::Planning;
+        if makes_calls || stage.speaks() {
+            Arc::make_mut(&mut self.history).push(Message::Assistant(reply.clone()));
+        }
+        if !makes_calls {
+            self.phase = Phase::Read(reply.clone());
+            return;
+        }
+        let slots = reply.calls.iter();
+        let slots =
+            slots.map(|call| Slot { arguments: call.arguments.clone(), status: Status::New });
+        let (first, slots) = (self.calls_made, slots.collect());
+        self.phase = Phase::Calls(Batch { reply: reply.clone(), first, slots, successor: None });
+        self.calls_made += reply.calls.len() as u32;
+    }
+
+    /// Results join the history together, in call order, however they arrived.
+    fn end_round_if_settled(&mut self) {
+        let Phase::Calls(batch) = &mut self.phase else { return };
+        fn result(slot: &Slot) -> Option<&ToolResult> {
+            match &slot.status {
+                Status::Finished(result) => Some(result),
+                _ => None,
+            }
+        }
+        if !batch.slots.iter().rev().all(|slot| result(slot).is_some()) {
+            return;
+        }
+        let results = Message::results(batch.slots.iter().filter_map(result).cloned());
+        if let Some(successor) = batch.successor.take() {
+            self.predecessors.push(std::mem::replace(&mut self.agent, successor));
+        }
+        match self.stage {
+            Some(Stage::FinalResponse) => self.corrections += 1,
+            _ => (self.stage, self.corrections) = (None, 0),
+        }
+        self.ask_after(Some(results));
+    }
+
+    /// The conversation before the turn that delegates, as far as a sub-agent may see it.
+    fn bequeath(&self, history: History) -> Vec<Message> {
+        if history == History::None {
+            return Vec::new();
+        }
+        let mut messages = without_notes(&self.history);
+        messages.pop();
+        messages
+            .pop_if(|last| history == History::TrimLastUser && matches!(last, Message::User(_)));
+        messages
+    }
+}
+
+fn damaged(fault: &str) -> Failure {
+    Failure::new(ErrorKind::Journal, format!("the run's log is damaged: {fault}"))
+}

@@ -1,0 +1,281 @@
+//! The run machine: a fold over the log, and the decisions that follow from it.
+//!
+//! A driver takes each frame from [`Machine::next_ready`] and calls [`Machine::step`] until the
+//! frame is idle. It logs and [applies](Machine::apply) every record, performs every effect, and
+//! applies the record that the effect ends in. When nothing is left, the run is done or stops.
+
+mod calls;
+mod fold;
+mod turns;
+mod wording;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use crate::conversation::without_notes;
+use crate::log::{Reason, Record, Start, Stop};
+use crate::{Arguments, CallId, Failure, FrameId, Message, Reply, RunId, Stage, ToolResult, Usage};
+
+/// The most levels of delegation below the agent that was called.
+pub const MAX_DEPTH: u32 = 32;
+/// The most delegations in one run.
+pub const MAX_FRAMES: usize = 10_000;
+
+/// The state of one run.
+#[derive(Debug)]
+pub struct Machine {
+    start: Arc<Start>,
+    frames: Vec<Frame>,
+    ready: VecDeque<FrameId>,
+    /// A failure that stops the run once the effects in flight have ended.
+    halt: Option<Failure>,
+    stop: Option<Stop>,
+}
+
+/// One agent's work on one task.
+#[derive(Debug)]
+pub struct Frame {
+    /// The call that opened it; none for the root.
+    pub parent: Option<CallId>,
+    /// The agent that holds it now.
+    pub agent: Arc<str>,
+    /// The agents that held it before and handed it off.
+    pub predecessors: Vec<Arc<str>>,
+    /// The context that came with its task.
+    pub context: Option<String>,
+    /// All that its models see.
+    pub history: Arc<Vec<Message>>,
+    /// How many replies its models have given.
+    pub replies: u32,
+    /// What those replies cost.
+    pub usage: Usage,
+    /// How much of the history it was opened with, before its own task.
+    inherited: usize,
+    depth: u32,
+    phase: Phase,
+    /// The stage of the model call in hand; none at the start of a round.
+    stage: Option<Stage>,
+    rounds: u32,
+    corrections: u32,
+    calls_made: u32,
+}
+
+#[derive(Debug)]
+enum Phase {
+    Ask,
+    Asking,
+    Read(Arc<Reply>),
+    Calls(Batch),
+    Failed(Failure),
+    Closed(Result<String, Failure>),
+}
+
+/// The calls of one reply.
+#[derive(Debug)]
+struct Batch {
+    reply: Arc<Reply>,
+    first: u32,
+    slots: Vec<Slot>,
+    successor: Option<Arc<str>>,
+}
+
+#[derive(Debug)]
+struct Slot {
+    arguments: Arguments,
+    status: Status,
+}
+
+#[derive(Debug)]
+enum Status {
+    New,
+    Screened,
+    /// Valid, and past the hooks.
+    Cleared,
+    Held(Reason),
+    Approved,
+    Started,
+    /// Started under an earlier driver.
+    Interrupted,
+    Screening,
+    Running,
+    Delegated(FrameId),
+    /// Has a result that hooks have yet to see.
+    Returned(ToolResult),
+    Finished(ToolResult),
+}
+
+/// What is due next in a frame.
+#[derive(Debug)]
+pub enum Step {
+    /// Log this decision and apply it.
+    Record(Record),
+    /// Perform this, once all records so far are stored.
+    Effect(Effect),
+    /// Nothing, until an effect ends or a call is answered.
+    Idle,
+}
+
+/// Work that the driver does for a frame.
+#[derive(Debug)]
+pub enum Effect {
+    /// Call the model. Ends in `Replied` or `ModelFailed`.
+    Ask(Stage),
+    /// Show a call to the hooks. Ends in `Screened` or `CallFinished`.
+    Screen(Invocation),
+    /// Run a tool and show its result to the hooks. Ends in `CallFinished`.
+    Run(Invocation),
+    /// Show a sub-agent's or a caller's result to the hooks. Ends in `CallFinished`.
+    Review(Invocation, ToolResult),
+}
+
+/// A call, with its arguments as hooks left them.
+#[derive(Clone, Debug)]
+pub struct Invocation {
+    /// The call's id.
+    pub id: CallId,
+    /// Its arguments.
+    pub arguments: Arguments,
+    reply: Arc<Reply>,
+    index: usize,
+}
+
+impl Invocation {
+    /// The name of the tool.
+    pub fn name(&self) -> &str {
+        &self.reply.calls[self.index].name
+    }
+}
+
+impl Machine {
+    /// What the run was asked to do.
+    pub fn start(&self) -> &Start {
+        &self.start
+    }
+
+    /// All frames, the root first.
+    pub fn frames(&self) -> &[Frame] {
+        &self.frames
+    }
+
+    /// A frame that this machine has named.
+    pub fn frame(&self, id: FrameId) -> &Frame {
+        &self.frames[id.index()]
+    }
+
+    /// What the whole team has spent.
+    pub fn usage(&self) -> Usage {
+        let mut total = Usage::default();
+        self.frames.iter().for_each(|frame| total += frame.usage);
+        total
+    }
+
+    /// A frame in which something may be due.
+    pub fn next_ready(&mut self) -> Option<FrameId> {
+        while self.halt.is_none() && self.stop.is_none() {
+            let id = self.ready.pop_front()?;
+            if !self.frame(id).is_closed() {
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// The run's answer, once it has one.
+    pub fn answer(&self) -> Option<&str> {
+        match &self.frame(FrameId::ROOT).phase {
+            Phase::Closed(Ok(answer)) => Some(answer),
+            _ => None,
+        }
+    }
+
+    /// Why the run has stopped, if the log says that it has.
+    pub fn stop(&self) -> Option<&Stop> {
+        self.stop.as_ref()
+    }
+
+    /// The record that ends a run with no frame ready and no effect in flight, if it needs one.
+    pub fn conclusion(&self) -> Option<Record> {
+        let is_over = self.answer().is_some() || self.stop.is_some();
+        (!is_over).then(|| Record::Stopped(self.halt.clone().map_or(Stop::Paused, Stop::Failed)))
+    }
+
+    /// A frame's calls that have no result yet, each with the reason if it is waiting.
+    pub fn open_calls(&self, frame: FrameId) -> impl Iterator<Item = (Invocation, Option<Reason>)> {
+        let batch = self.frames.get(frame.index()).and_then(Frame::batch);
+        batch.into_iter().flat_map(move |batch| {
+            batch.slots.iter().enumerate().filter_map(move |(index, slot)| {
+                let reason = match slot.status {
+                    Status::Finished(_) => return None,
+                    Status::Held(reason) => Some(reason),
+                    _ => None,
+                };
+                Some((batch.invocation(self.start.run, frame, index), reason))
+            })
+        })
+    }
+
+    /// A call that has no result yet.
+    pub fn open_call(&self, id: CallId) -> Option<Invocation> {
+        let batch = self.frames.get(id.frame.index())?.batch()?;
+        Some(batch.invocation(id.run, id.frame, batch.place(id)?))
+    }
+
+    /// The calls, at any depth, that wait for an answer from outside.
+    pub fn waiting(&self) -> impl Iterator<Item = (Invocation, Reason)> {
+        let calls = (0..self.frames.len() as u32).flat_map(|id| self.open_calls(FrameId(id)));
+        calls.filter_map(|(call, reason)| Some((call, reason?)))
+    }
+
+    /// What this run has added to the conversation, its input included. Calls that are still open
+    /// have no results.
+    pub fn exchange(&self) -> Vec<Message> {
+        let root = self.frame(FrameId::ROOT);
+        without_notes(&root.history[root.inherited..])
+    }
+
+    /// The same, with a result for each open call that says how far it got.
+    pub fn settled_exchange(&self) -> Vec<Message> {
+        let mut messages = self.exchange();
+        if let Some(batch) = self.frame(FrameId::ROOT).batch() {
+            messages.push(Message::results(batch.slots.iter().map(|slot| match &slot.status {
+                Status::Finished(result) => result.clone(),
+                Status::New | Status::Screening | Status::Screened | Status::Cleared => {
+                    wording::never_ran()
+                }
+                Status::Held(Reason::Approval) | Status::Approved => wording::never_ran(),
+                _ => wording::interrupted(),
+            })));
+        }
+        messages
+    }
+}
+
+impl Frame {
+    /// Whether the frame has ended.
+    pub fn is_closed(&self) -> bool {
+        matches!(self.phase, Phase::Closed(_))
+    }
+
+    fn batch(&self) -> Option<&Batch> {
+        match &self.phase {
+            Phase::Calls(batch) => Some(batch),
+            _ => None,
+        }
+    }
+}
+
+impl Batch {
+    fn place(&self, call: CallId) -> Option<usize> {
+        let index = call.number.checked_sub(self.first)? as usize;
+        (index < self.slots.len()).then_some(index)
+    }
+
+    fn invocation(&self, run: RunId, frame: FrameId, index: usize) -> Invocation {
+        Invocation {
+            id: CallId { run, frame, number: self.first + index as u32 },
+            arguments: self.slots[index].arguments.clone(),
+            reply: self.reply.clone(),
+            index,
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! The one loop: plan (optional), act, calls, answer (optional).
+
+use super::{Effect, Frame, Machine, Phase, Step, wording};
+use crate::log::Record;
+use crate::spec::Role;
+use crate::{ErrorKind, Failure, FrameId, Message, Reply, Stage};
+
+/// How often a model is asked again for an answer of the right form.
+const MAX_CORRECTIONS: u32 = 3;
+
+impl Machine {
+    /// Decides what is due in a frame, given the role of the agent that holds it.
+    pub fn step(&mut self, id: FrameId, role: &Role) -> Step {
+        let frame = &mut self.frames[id.index()];
+        let step = match &frame.phase {
+            Phase::Ask => frame.ask(role),
+            Phase::Read(reply) => frame.read(id, reply, role).map(Step::Record),
+            Phase::Calls(_) => self.step_calls(id, role),
+            Phase::Failed(failure) => frame.recover(id, failure).map(Step::Record),
+            Phase::Asking | Phase::Closed(_) => Ok(Step::Idle),
+        };
+        step.unwrap_or_else(|failure| self.give_up(id, failure))
+    }
+
+    fn give_up(&mut self, id: FrameId, failure: Failure) -> Step {
+        if id != FrameId::ROOT && failure.kind.concerns_the_task() {
+            return Step::Record(Record::Closed { frame: id, answer: Err(failure) });
+        }
+        self.halt = Some(failure.within(format_args!("agent `{}`", self.frame(id).agent)));
+        Step::Idle
+    }
+}
+
+impl Frame {
+    fn ask(&mut self, role: &Role) -> Result<Step, Failure> {
+        let stage = self.stage.unwrap_or(role.opening);
+        if stage.opens_a_round() {
+            self.check_rounds(role)?;
+        }
+        if self.corrections > MAX_CORRECTIONS {
+            let message = "the model kept calling tools where it had to answer";
+            return Err(Failure::new(ErrorKind::InvalidOutput, message));
+        }
+        self.phase = Phase::Asking;
+        Ok(Step::Effect(Effect::Ask(stage)))
+    }
+
+    /// Acts on a reply that has no calls to run.
+    fn read(&self, frame: FrameId, reply: &Reply, role: &Role) -> Result<Record, Failure> {
+        if !self.stage.is_some_and(Stage::speaks) {
+            let stage = match reply.calls.is_empty() {
+                true => Stage::FinalResponse,
+                false => Stage::ToolCalling,
+            };
+            return Ok(Record::Advanced { frame, stage, note: wording::plan(reply) });
+        }
+        let Some(schema) = &role.output else {
+            return Ok(Record::Closed { frame, answer: Ok(reply.text.clone()) });
+        };
+        let json = unfenced(&reply.text);
+        match schema.check(json) {
+            Ok(()) => Ok(Record::Closed { frame, answer: Ok(json.into()) }),
+            Err(faults) if self.corrections < MAX_CORRECTIONS => {
+                Ok(Record::Corrected { frame, note: wording::wrong_output(&faults) })
+            }
+            Err(faults) => {
+                let tries = MAX_CORRECTIONS + 1;
+                let message =
+                    format!("no answer fitted the output schema in {tries} tries: {faults}");
+                Err(Failure::new(ErrorKind::InvalidOutput, message).with_partial(reply.clone()))
+            }
+        }
+    }
+
+    /// A model that ran out of tokens inside a call gets one chance to make a shorter one.
+    fn recover(&self, frame: FrameId, failure: &Failure) -> Result<Record, Failure> {
+        match failure.partial.as_ref().and_then(|partial| partial.calls.last()) {
+            Some(call) if failure.kind == ErrorKind::CutOff && self.corrections == 0 => {
+                Ok(Record::Corrected { frame, note: wording::cut_off(&call.name) })
+            }
+            _ => Err(failure.clone()),
+        }
+    }
+
+    /// Fails when no round is left in which a model could see further results.
+    pub(super) fn check_rounds(&self, role: &Role) -> Result<(), Failure> {
+        // A staged agent ends with one more round, which finds that no tool is needed.
+        let closing_round = u32::from(role.opening != Stage::Turn);
+        if self.rounds < role.max_turns.saturating_add(closing_round) {
+            return Ok(());
+        }
+        let message = format!(
+            "reached its limit of {} turns without an answer; raise `max_turns` or continue the run",
+            role.max_turns
+        );
+        let said = self.history[self.inherited..].iter().filter_map(|message| match message {
+            Message::Assistant(reply) if !reply.text.is_empty() => Some(reply.text.as_str()),
+            _ => None,
+        });
+        let partial = said.collect::<Vec<_>>().join("\n").into();
+        Err(Failure::new(ErrorKind::TurnLimit, message).with_partial(partial))
+    }
+}
+
+/// Models often wrap JSON in a Markdown code block.
+fn unfenced(text: &str) -> &str {
+    let text = text.trim();
+    let inside = text.strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
+    inside.map_or(text, |inside| inside.strip_prefix("json").unwrap_or(inside).trim())
+}

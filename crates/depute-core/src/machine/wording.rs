@@ -1,0 +1,91 @@
+//! All that the machine itself says to a model.
+
+use std::sync::Arc;
+
+use super::{MAX_DEPTH, MAX_FRAMES};
+use crate::log::Reason;
+use crate::spec::Toolbox;
+use crate::{Failure, Message, Reply, ToolResult, suggest};
+
+pub(super) fn plan(reply: &Reply) -> Option<Arc<str>> {
+    let proposals = reply.calls.iter().map(|call| match call.defect {
+        None => format!("Call {} with {}", call.name, call.arguments),
+        Some(_) => format!("Call {}", call.name),
+    });
+    let text = Some(reply.text.trim().to_owned()).filter(|text| !text.is_empty());
+    let lines: Vec<_> = text.into_iter().chain(proposals).collect();
+    (!lines.is_empty()).then(|| format!("<plan>\n{}\n</plan>", lines.join("\n")).into())
+}
+
+pub(super) fn wrong_output(faults: &str) -> Arc<str> {
+    format!("That answer does not fit the schema: {faults}\nReply with the corrected JSON alone.")
+        .into()
+}
+
+pub(super) fn cut_off(tool: &str) -> Arc<str> {
+    format!(
+        "Your reply hit the token limit while calling {tool:.100}, so none of its calls was run. \
+         Make them again, complete and shorter."
+    )
+    .into()
+}
+
+pub(super) fn unknown_tool(name: &str, tools: &Toolbox) -> ToolResult {
+    let fix = suggest(name, tools.specs().iter().map(|tool| &*tool.name));
+    ToolResult::error(format_args!("unknown tool `{name:.100}`; {fix}"))
+}
+
+pub(super) fn invalid_arguments(tool: &str, fault: &str) -> ToolResult {
+    ToolResult::error(format_args!("invalid arguments, so `{tool}` was not run: {fault}"))
+}
+
+pub(super) fn answer_now() -> ToolResult {
+    ToolResult::error("no more tools can be called; answer with what you have")
+}
+
+pub(super) fn denied(held_for: Reason, why: &str) -> ToolResult {
+    let what = match held_for {
+        Reason::InDoubt => {
+            "the call was interrupted and may have taken effect; repeating it was denied"
+        }
+        Reason::Approval | Reason::Caller => "the call was denied and did not run",
+    };
+    match why.trim() {
+        "" => ToolResult::error(what),
+        why => ToolResult::error(format_args!("{what}: {why}")),
+    }
+}
+
+pub(super) fn never_ran() -> ToolResult {
+    ToolResult::error("the run stopped before this call was run")
+}
+
+pub(super) fn interrupted() -> ToolResult {
+    ToolResult::error("the run stopped during this call, which may or may not have taken effect")
+}
+
+pub(super) fn handed_off(agent: &str) -> ToolResult {
+    format!("The conversation is now with {agent}.").into()
+}
+
+pub(super) fn already_handed_off(agent: &str) -> ToolResult {
+    ToolResult::error(format_args!("the conversation has already been handed to {agent}"))
+}
+
+pub(super) fn too_many_delegations() -> ToolResult {
+    ToolResult::error(format_args!(
+        "a run may delegate {MAX_DEPTH} levels deep and {MAX_FRAMES} times; do the task yourself"
+    ))
+}
+
+/// Lists the calls that succeeded, so that the delegator does not have them made again.
+pub(super) fn sub_agent_failed(agent: &str, failure: &Failure, history: &[Message]) -> ToolResult {
+    let mut text = format!("agent `{agent}` did not finish: {failure}");
+    for pair in history.windows(2) {
+        let Message::Results(results) = &pair[1] else { continue };
+        for (call, _) in pair[0].calls().iter().zip(results.iter()).filter(|(_, r)| !r.is_error) {
+            text += &format!("\nIt had already run {} with {:.200}", call.name, call.arguments);
+        }
+    }
+    ToolResult::error(text)
+}

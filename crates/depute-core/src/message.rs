@@ -1,0 +1,341 @@
+//! What is said in a conversation, in a form that no provider owns.
+
+use std::borrow::Cow;
+use std::fmt;
+use std::ops::AddAssign;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+/// One step of a conversation. Clones share their content.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Message {
+    /// What the user, or a delegating agent, said.
+    User(Arc<Content>),
+    /// What the model said.
+    Assistant(Arc<Reply>),
+    /// The result of each call in the message before, in call order.
+    Results(Arc<[ToolResult]>),
+    /// What the engine told the model: a plan or a correction. It never leaves its frame.
+    Note(Arc<str>),
+}
+
+impl Message {
+    /// A message from the user.
+    pub fn user(content: impl Into<Content>) -> Self {
+        Self::User(Arc::new(content.into()))
+    }
+
+    /// A message from the model.
+    pub fn assistant(reply: impl Into<Reply>) -> Self {
+        Self::Assistant(Arc::new(reply.into()))
+    }
+
+    /// The results of the calls in the message before, in call order.
+    pub fn results(results: impl IntoIterator<Item = impl Into<ToolResult>>) -> Self {
+        Self::Results(results.into_iter().map(Into::into).collect())
+    }
+
+    /// The message's text. Several results are joined by line breaks.
+    pub fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::User(content) => content.text(),
+            Self::Assistant(reply) => Cow::Borrowed(&reply.text),
+            Self::Results(results) => join(results.iter().flat_map(|r| r.content.texts())),
+            Self::Note(text) => Cow::Borrowed(text),
+        }
+    }
+
+    /// The tool calls in the message.
+    pub fn calls(&self) -> &[ToolCall] {
+        match self {
+            Self::Assistant(reply) => &reply.calls,
+            _ => &[],
+        }
+    }
+
+    /// Whether both are clones of one message, which is known without reading them.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::User(a), Self::User(b)) => Arc::ptr_eq(a, b),
+            (Self::Assistant(a), Self::Assistant(b)) => Arc::ptr_eq(a, b),
+            (Self::Results(a), Self::Results(b)) => Arc::ptr_eq(a, b),
+            (Self::Note(a), Self::Note(b)) => Arc::ptr_eq(a, b),
+            _ => false,
+        }
+    }
+}
+
+fn join<'a>(mut texts: impl Iterator<Item = &'a str>) -> Cow<'a, str> {
+    let first = Cow::Borrowed(texts.next().unwrap_or_default());
+    texts.fold(first, |all, text| Cow::Owned(all.into_owned() + "\n" + text))
+}
+
+/// What a user or a tool gives the model.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Content(Arc<[Part]>);
+
+/// One piece of [`Content`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Part {
+    /// Text.
+    Text(String),
+}
+
+impl Content {
+    /// The pieces, in order.
+    pub fn parts(&self) -> &[Part] {
+        &self.0
+    }
+
+    /// The text pieces, joined by line breaks.
+    pub fn text(&self) -> Cow<'_, str> {
+        join(self.texts())
+    }
+
+    /// Whether there is nothing but white space.
+    pub fn is_blank(&self) -> bool {
+        self.0.iter().all(|Part::Text(text)| text.trim().is_empty())
+    }
+
+    fn texts(&self) -> impl Iterator<Item = &str> {
+        self.0.iter().map(|Part::Text(text)| text.as_str())
+    }
+}
+
+impl From<String> for Content {
+    fn from(text: String) -> Self {
+        Self(Arc::new([Part::Text(text)]))
+    }
+}
+
+impl From<&str> for Content {
+    fn from(text: &str) -> Self {
+        text.to_owned().into()
+    }
+}
+
+impl FromIterator<Part> for Content {
+    fn from_iter<I: IntoIterator<Item = Part>>(parts: I) -> Self {
+        Self(parts.into_iter().collect())
+    }
+}
+
+impl fmt::Display for Content {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text())
+    }
+}
+
+/// A model's reply.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Reply {
+    /// The text, without reasoning.
+    pub text: String,
+    /// The model's reasoning, as far as the provider shows it.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub reasoning: String,
+    /// The tools that the model asks for.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub calls: Vec<ToolCall>,
+    /// State that the provider wants back on later turns.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub native: Option<Native>,
+    /// What the reply cost.
+    pub usage: Usage,
+}
+
+impl Reply {
+    /// A reply that calls one tool.
+    pub fn call(name: impl Into<String>, arguments: impl Serialize) -> Self {
+        Self::default().and_call(name, arguments)
+    }
+
+    /// Adds a tool call.
+    #[must_use]
+    pub fn and_call(mut self, name: impl Into<String>, arguments: impl Serialize) -> Self {
+        let text = serde_json::to_string(&arguments).unwrap_or_else(|error| error.to_string());
+        self.calls.push(ToolCall::parse(String::new(), name.into(), &text));
+        self
+    }
+}
+
+impl From<String> for Reply {
+    fn from(text: String) -> Self {
+        Self { text, ..Self::default() }
+    }
+}
+
+impl From<&str> for Reply {
+    fn from(text: &str) -> Self {
+        text.to_owned().into()
+    }
+}
+
+/// Reasoning state in a provider's own form. It goes back unchanged, and only to its maker.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Native {
+    pub(crate) maker: Arc<str>,
+    pub(crate) json: Arc<RawValue>,
+}
+
+impl PartialEq for Native {
+    fn eq(&self, other: &Self) -> bool {
+        self.maker == other.maker && self.json.get() == other.json.get()
+    }
+}
+
+/// A model's request for a tool.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// The provider's id. It may be empty or repeat, so only the wire uses it.
+    pub id: String,
+    /// The tool's name.
+    pub name: String,
+    /// The arguments; `{}` when there is a defect.
+    pub arguments: Arguments,
+    /// Why the call must not run: its arguments were cut off or are not a JSON object.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub defect: Option<String>,
+}
+
+impl ToolCall {
+    /// Reads a call whose arguments are text from a model.
+    pub fn parse(id: String, name: String, arguments: &str) -> Self {
+        let (arguments, defect) = match Arguments::parse(arguments) {
+            Ok(arguments) => (arguments, None),
+            Err(defect) => (Arguments::default(), Some(defect)),
+        };
+        Self { id, name, arguments, defect }
+    }
+}
+
+/// A JSON object on one line, kept as the model wrote it so that no number is rounded.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Arguments(Arc<RawValue>);
+
+impl Arguments {
+    /// Reads a JSON object. Nothing and `null` mean `{}`, and an object encoded twice is unwrapped.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        let text = text.trim();
+        if text.is_empty() || text == "null" {
+            return Ok(Self::default());
+        }
+        let invalid = |error| format!("the arguments are not valid JSON ({error}): {text:.200}");
+        let raw: &RawValue = serde_json::from_str(text).map_err(invalid)?;
+        if text.starts_with('{') {
+            // In valid JSON a line break can only be white space.
+            let raw = match text.contains('\n') || text.contains('\r') {
+                true => RawValue::from_string(text.replace(['\n', '\r'], " ")).map_err(invalid)?,
+                false => raw.to_owned(),
+            };
+            return Ok(Self(raw.into()));
+        }
+        match serde_json::from_str::<String>(text) {
+            Ok(inner) if inner.trim_start().starts_with('{') => Self::parse(&inner),
+            _ => Err(format!("the arguments must be a JSON object, not {text:.200}")),
+        }
+    }
+
+    /// Encodes a value that serialises as a JSON object.
+    pub fn new(value: impl Serialize) -> Result<Self, String> {
+        Self::parse(&serde_json::to_string(&value).map_err(|error| error.to_string())?)
+    }
+
+    /// The JSON text.
+    pub fn as_str(&self) -> &str {
+        self.0.get()
+    }
+
+    /// Decodes the arguments.
+    pub fn to<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
+        serde_json::from_str(self.as_str())
+    }
+}
+
+impl Default for Arguments {
+    fn default() -> Self {
+        Self(raw_json(&serde_json::Map::new()))
+    }
+}
+
+impl PartialEq for Arguments {
+    fn eq(&self, other: &Self) -> bool {
+        self.as_str() == other.as_str()
+    }
+}
+
+impl fmt::Display for Arguments {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.as_str())
+    }
+}
+
+impl fmt::Debug for Arguments {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// Encodes one of our own values, all of which have string keys and so always encode.
+pub(crate) fn raw_json(value: &impl Serialize) -> Arc<RawValue> {
+    serde_json::value::to_raw_value(value).unwrap_or_default().into()
+}
+
+/// What a tool call came to.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ToolResult {
+    /// What the model is shown.
+    pub content: Content,
+    /// Whether the content describes a failure.
+    pub is_error: bool,
+}
+
+impl ToolResult {
+    /// A failure, described for the model.
+    pub fn error(cause: impl fmt::Display) -> Self {
+        let cause = cause.to_string();
+        let cause = if cause.trim().is_empty() { "the tool failed".into() } else { cause };
+        Self { content: cause.into(), is_error: true }
+    }
+}
+
+impl<C: Into<Content>> From<C> for ToolResult {
+    fn from(content: C) -> Self {
+        Self { content: content.into(), is_error: false }
+    }
+}
+
+/// Tokens spent by a call, an agent or a whole run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Tokens read, cached ones included.
+    pub input_tokens: u64,
+    /// Tokens written, reasoning included.
+    pub output_tokens: u64,
+}
+
+impl Usage {
+    /// Usage with these counts.
+    pub fn new(input_tokens: u64, output_tokens: u64) -> Self {
+        Self { input_tokens, output_tokens }
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
+        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
+    }
+}

@@ -1,0 +1,207 @@
+//! What the machine needs to know about an agent and its tools.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Arguments, Schema, Stage, suggest};
+
+/// A tool as the model and the machine see it.
+#[derive(Clone, Debug)]
+pub struct ToolSpec {
+    /// The name that the model calls.
+    pub name: Arc<str>,
+    /// What the tool is for.
+    pub description: String,
+    /// The schema of its arguments.
+    pub parameters: Schema,
+    /// What a call leads to.
+    pub kind: ToolKind,
+    /// Which calls wait for a person.
+    pub approval: Approval,
+    /// Whether running a call twice is harmless.
+    pub idempotent: bool,
+}
+
+/// Whether every provider accepts this as a tool's name.
+pub fn is_tool_name(name: &str) -> bool {
+    (1..=64).contains(&name.len()) && name.chars().all(is_name_character)
+}
+
+pub(crate) fn is_name_character(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '_' || c == '-'
+}
+
+/// What a call to a tool leads to.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum ToolKind {
+    /// The driver runs a function.
+    Function,
+    /// The call is handed back to the caller.
+    External,
+    /// Another agent works on a task in a frame of its own.
+    Delegate {
+        /// That agent's name.
+        agent: Arc<str>,
+        /// Whether it takes context beside the task.
+        context: ContextMode,
+        /// How much of the conversation it sees.
+        history: History,
+    },
+    /// Another agent takes the frame over.
+    Handoff {
+        /// That agent's name.
+        agent: Arc<str>,
+    },
+}
+
+/// Which calls to a tool wait for a person.
+#[derive(Clone, Default)]
+pub enum Approval {
+    /// None.
+    #[default]
+    Never,
+    /// All.
+    Always,
+    /// Those whose arguments meet a rule.
+    When(Arc<dyn Fn(&Arguments) -> bool + Send + Sync>),
+}
+
+impl Approval {
+    pub(crate) fn is_needed(&self, arguments: &Arguments) -> bool {
+        match self {
+            Self::Never => false,
+            Self::Always => true,
+            Self::When(rule) => rule(arguments),
+        }
+    }
+}
+
+impl fmt::Debug for Approval {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Never => "Never",
+            Self::Always => "Always",
+            Self::When(_) => "When(..)",
+        })
+    }
+}
+
+/// Whether a sub-agent takes context beside its task.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum ContextMode {
+    /// It takes none.
+    #[default]
+    None,
+    /// It may be given some.
+    Optional,
+    /// It must be given some.
+    Required,
+}
+
+/// How much of its delegator's conversation a sub-agent sees.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum History {
+    /// None.
+    #[default]
+    None,
+    /// All of it before the turn that delegates.
+    Full,
+    /// The same, less its last message if that is the user's.
+    TrimLastUser,
+}
+
+/// Which calls the agent that was called may run. Its sub-agents always run their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Mode {
+    /// All.
+    #[default]
+    Auto,
+    /// None.
+    Disable,
+    /// Delegations and handoffs.
+    AgentOnly,
+    /// Tools that are not agents.
+    ToolOnly,
+}
+
+impl Mode {
+    pub(crate) fn runs(self, kind: &ToolKind) -> bool {
+        let is_agent = matches!(kind, ToolKind::Delegate { .. } | ToolKind::Handoff { .. });
+        match self {
+            Self::Auto => true,
+            Self::Disable => false,
+            Self::AgentOnly => is_agent,
+            Self::ToolOnly => !is_agent,
+        }
+    }
+}
+
+impl FromStr for Mode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let modes = [
+            ("auto", Self::Auto),
+            ("disable", Self::Disable),
+            ("agent-only", Self::AgentOnly),
+            ("tool-only", Self::ToolOnly),
+        ];
+        let found = modes.iter().find(|(name, _)| *name == text).map(|(_, mode)| *mode);
+        found.ok_or_else(|| format!("unknown mode `{text}`; {}", suggest(text, modes.map(|m| m.0))))
+    }
+}
+
+/// An agent's tools, in the order in which the model sees them.
+#[derive(Debug, Default)]
+pub struct Toolbox {
+    specs: Arc<[ToolSpec]>,
+    places: HashMap<Arc<str>, usize>,
+}
+
+impl Toolbox {
+    /// Indexes tools whose names are distinct.
+    pub fn new(specs: impl IntoIterator<Item = ToolSpec>) -> Self {
+        let specs: Arc<[_]> = specs.into_iter().collect();
+        let places = specs.iter().enumerate().map(|(i, spec)| (spec.name.clone(), i)).collect();
+        Self { specs, places }
+    }
+
+    /// All the tools.
+    pub fn specs(&self) -> &Arc<[ToolSpec]> {
+        &self.specs
+    }
+
+    /// Where a tool stands in [`Toolbox::specs`].
+    pub fn place(&self, name: &str) -> Option<usize> {
+        self.places.get(name).copied()
+    }
+
+    /// Finds a tool.
+    pub fn get(&self, name: &str) -> Option<&ToolSpec> {
+        self.specs.get(self.place(name)?)
+    }
+}
+
+/// How an agent works in one frame.
+#[derive(Debug)]
+pub struct Role {
+    /// Its tools.
+    pub tools: Arc<Toolbox>,
+    /// The stage with which each round begins.
+    pub opening: Stage,
+    /// A plain agent's most model calls, or a staged agent's most rounds of tool calls.
+    pub max_turns: u32,
+    /// The most calls that run at once.
+    pub parallel: usize,
+    /// The form that its answer must have.
+    pub output: Option<Schema>,
+    /// Whether hooks see its calls and their results.
+    pub hooked: bool,
+}

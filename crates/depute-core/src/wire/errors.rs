@@ -1,0 +1,90 @@
+//! Providers' errors, in all their shapes.
+
+use serde_json::Value;
+
+use crate::{ErrorKind, Failure};
+
+const QUOTA: [&str; 5] =
+    ["insufficient_quota", "spend_limit", "billing_error", "credit balance", "billing_hard_limit"];
+const OVERFLOW: [&str; 7] = [
+    "context_length_exceeded",
+    "prompt is too long",
+    "maximum context length",
+    "reduce the length of the messages",
+    "exceeded max context length",
+    "exceed_context_size",
+    "exceeds the context window",
+];
+const BAD_KEY: [&str; 5] = [
+    "invalid_api_key",
+    "authentication_error",
+    "permission_error",
+    "api key not valid",
+    "api_key_invalid",
+];
+
+/// Reads an error: the body of an HTTP error, or, with no status, one inside a reply.
+pub fn read_error(status: Option<u16>, body: &str) -> Failure {
+    let json: Value = serde_json::from_str(body).unwrap_or_default();
+    let outer = json.get(0).unwrap_or(&json);
+    let error = outer.get("error").filter(|error| !error.is_null()).unwrap_or(outer);
+    let number = |key| error.get(key)?.as_u64().filter(|code| (400..600).contains(code));
+    let status =
+        status.or_else(|| number("code").or(number("status_code")).map(|code| code as u16));
+
+    let said = [error.get("message"), error.get("detail"), Some(error).filter(|e| e.is_string())];
+    let mut words = said.into_iter().flatten().find(|v| !v.is_null()).map_or(body.into(), text_of);
+    if let Some(upstream) = error.pointer("/metadata/raw") {
+        words = format!("{words}: {}", text_of(upstream));
+    }
+    let label = ["code", "type"].into_iter().find_map(|key| error.get(key)?.as_str());
+    let kind = classify(status, &format!("{body:.8000}").to_lowercase());
+
+    let mut message =
+        status.map_or("the provider reported an error".into(), |s| format!("HTTP {s}"));
+    if let Some(label) = label {
+        message += &format!(" ({label:.100})");
+    }
+    if !words.trim().is_empty() {
+        message += &format!(": {}", excerpt(&words));
+    }
+    Failure { status, ..Failure::new(kind, message) }
+}
+
+fn text_of(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn classify(status: Option<u16>, body: &str) -> ErrorKind {
+    let has = |signs: &[&str]| signs.iter().any(|sign| body.contains(sign));
+    match status {
+        _ if has(&QUOTA) => ErrorKind::Quota,
+        Some(402) => ErrorKind::Quota,
+        Some(401 | 403) => ErrorKind::Auth,
+        Some(429) => ErrorKind::RateLimit,
+        _ if has(&OVERFLOW) => ErrorKind::ContextOverflow,
+        _ if has(&BAD_KEY) => ErrorKind::Auth,
+        _ if has(&["\"content_filter\"", "content_policy_violation"]) => ErrorKind::Filtered,
+        Some(408) => ErrorKind::Timeout,
+        Some(409 | 500..) => ErrorKind::Unavailable,
+        Some(_) => ErrorKind::BadRequest,
+        None if has(&["rate_limit"]) => ErrorKind::RateLimit,
+        None if has(&["invalid_request", "invalid_prompt", "not_found"]) => ErrorKind::BadRequest,
+        None => ErrorKind::Unavailable,
+    }
+}
+
+/// The start of a server's text, on one line. It is cut between words, since half of an echoed key
+/// could no longer be found and redacted.
+pub(super) fn excerpt(text: &str) -> String {
+    let mut excerpt = String::new();
+    for word in text.split_whitespace().flat_map(|word| [word, " "]) {
+        for piece in word.split_inclusive(['"', ',', '<', '>']) {
+            if excerpt.len() + piece.len() > 1000 {
+                return excerpt + "...";
+            }
+            excerpt += piece;
+        }
+    }
+    excerpt.trim_end().to_owned()
+}

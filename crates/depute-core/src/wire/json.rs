@@ -1,0 +1,92 @@
+//! Writing JSON piece by piece, and reading strings that arrive in pieces.
+
+use std::borrow::Cow;
+
+use serde::{Deserializer, Serialize};
+use serde_json::value::RawValue;
+
+/// Appends to a request body.
+pub(super) struct Writer<'a>(pub &'a mut Vec<u8>);
+
+impl Writer<'_> {
+    /// Appends JSON text as it is.
+    pub(super) fn raw(&mut self, text: &str) -> &mut Self {
+        self.0.extend_from_slice(text.as_bytes());
+        self
+    }
+
+    /// Appends a value. Ours all have string keys, and a `Vec` cannot fail to be written to.
+    pub(super) fn value(&mut self, value: &(impl Serialize + ?Sized)) -> &mut Self {
+        let _ = serde_json::to_writer(&mut *self.0, value);
+        self
+    }
+
+    /// Appends a comma, unless this is the start of an array or object.
+    pub(super) fn next(&mut self) -> &mut Self {
+        match self.0.last() {
+            Some(b'[' | b'{') => self,
+            _ => self.raw(","),
+        }
+    }
+
+    /// Appends a member of an object.
+    pub(super) fn member(&mut self, key: &str, value: &(impl Serialize + ?Sized)) -> &mut Self {
+        self.next().value(key).raw(":").value(value)
+    }
+}
+
+/// Text that arrives as a series of JSON strings. Servers that count in UTF-16 may end one of them
+/// in the middle of a character.
+#[derive(Debug, Default)]
+pub(super) struct Pieces {
+    pub(super) text: String,
+    /// The escape for the first half of a surrogate pair.
+    half: Option<String>,
+}
+
+impl Pieces {
+    /// Appends a JSON string and returns the new text. Any other value adds nothing.
+    pub(super) fn push(&mut self, piece: &RawValue) -> &str {
+        let start = self.text.len();
+        let Some(inner) = piece.get().strip_prefix('"').and_then(|s| s.strip_suffix('"')) else {
+            return "";
+        };
+        if self.half.is_none() && !inner.contains('\\') {
+            self.text += inner;
+        } else if let (None, Ok(text)) = (&self.half, serde_json::from_str::<Cow<str>>(piece.get()))
+        {
+            self.text += &text;
+        } else {
+            let mut escaped = self.half.take().unwrap_or_default() + inner;
+            if ends_in_half(&escaped) {
+                self.half = Some(escaped.split_off(escaped.len() - 6));
+            }
+            self.text += &unescape_lossily(&escaped);
+        }
+        &self.text[start..]
+    }
+}
+
+fn ends_in_half(escaped: &str) -> bool {
+    let Some((before, digits)) = escaped.rsplit_once("\\u") else { return false };
+    let backslashes = before.len() - before.trim_end_matches('\\').len();
+    let is_half = matches!(u16::from_str_radix(digits, 16), Ok(0xD800..0xDC00));
+    is_half && digits.len() == 4 && backslashes % 2 == 0
+}
+
+fn unescape_lossily(escaped: &str) -> String {
+    struct Lossy;
+    impl serde::de::Visitor<'_> for Lossy {
+        type Value = String;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+            f.write_str("a string")
+        }
+
+        fn visit_bytes<E>(self, bytes: &[u8]) -> Result<String, E> {
+            Ok(String::from_utf8_lossy(bytes).into_owned())
+        }
+    }
+    let quoted = format!("\"{escaped}\"");
+    serde_json::Deserializer::from_str(&quoted).deserialize_bytes(Lossy).unwrap_or_default()
+}

@@ -1,0 +1,198 @@
+//! How a small model is talked to.
+//!
+//! In an ordinary loop it repeats its call for ever, and refuses questions that need no tool. So it
+//! gets one turn to choose tools, and then a turn with no tools and the results beside the question.
+
+use anyhow::{Result, bail};
+use depute::{ErrorKind, Failure, Message, Reply, Request, ToolCall};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use tokio::sync::mpsc::UnboundedSender;
+
+use crate::engine::{Engine, Sampling};
+use crate::grammar::{self, CALL_CLOSES, CALL_OPENS};
+
+const MAX_TOKENS: u64 = 1024;
+
+type Turns = Vec<(&'static str, String)>;
+
+pub(crate) fn reply(
+    engine: &mut Engine,
+    request: &Request,
+    out: &UnboundedSender<String>,
+) -> Result<Reply> {
+    let brief = request.brief();
+    let number = |name| brief.parameters.get(name).and_then(Value::as_f64);
+    let mut sampling = Sampling {
+        temperature: number("temperature").unwrap_or(0.0) as f32,
+        random: number("seed")
+            .map_or_else(fastrand::Rng::new, |seed| fastrand::Rng::with_seed(seed.to_bits())),
+        max_tokens: number("max_tokens").map_or(MAX_TOKENS, |limit| limit as u64) as usize,
+    };
+    let mut since_prompt =
+        request.messages().iter().rev().take_while(|m| !matches!(m, Message::User(_)));
+    let has_results = since_prompt.any(|message| matches!(message, Message::Results(_)));
+    let mut reply = Reply::default();
+    let mut is_whole = true;
+    if !brief.tools.is_empty() && !brief.forbid_calls && !has_results {
+        is_whole = choose_tools(engine, request, &mut sampling, out, &mut reply)?;
+    }
+    if is_whole && reply.calls.is_empty() {
+        is_whole = answer(engine, request, &mut sampling, out, &mut reply)?;
+    }
+    if !is_whole {
+        let message = "the reply was cut off at the token limit; raise `max_tokens`";
+        bail!(Failure::new(ErrorKind::CutOff, message).with_partial(reply));
+    }
+    Ok(reply)
+}
+
+fn choose_tools(
+    engine: &mut Engine,
+    request: &Request,
+    sampling: &mut Sampling,
+    out: &UnboundedSender<String>,
+    reply: &mut Reply,
+) -> Result<bool> {
+    #[derive(Deserialize)]
+    struct Written<'a> {
+        name: String,
+        #[serde(borrow)]
+        arguments: &'a RawValue,
+    }
+    let prompt =
+        engine.vocabulary.prompt(&turns(tool_prompt(request), request.messages(), false))?;
+    let mut draft = engine.read(&prompt, &|| !out.is_closed())?;
+    let (mut text, mut is_whole) = (Vec::new(), true);
+    // Any other opening is the model's way to say that no tool fits.
+    if engine.first_word(&draft).starts_with(b"<") {
+        let grammar = Some(grammar::calls(&request.brief().tools));
+        is_whole = engine.write(&mut draft, grammar, sampling, &mut |bytes| {
+            text.extend_from_slice(bytes);
+            !out.is_closed()
+        })?;
+    }
+    reply.usage += draft.usage;
+    engine.remember(draft);
+    let text = String::from_utf8_lossy(&text);
+    if let Some(list) =
+        text.strip_prefix(CALL_OPENS).and_then(|rest| rest.strip_suffix(CALL_CLOSES))
+    {
+        for Written { name, arguments } in serde_json::from_str::<Vec<_>>(list)? {
+            let call = ToolCall::parse(String::new(), name, arguments.get());
+            reply.calls.extend((!reply.calls.contains(&call)).then_some(call));
+        }
+    }
+    Ok(is_whole)
+}
+
+fn answer(
+    engine: &mut Engine,
+    request: &Request,
+    sampling: &mut Sampling,
+    out: &UnboundedSender<String>,
+    reply: &mut Reply,
+) -> Result<bool> {
+    let brief = request.brief();
+    let system =
+        if brief.system.is_empty() { "You are a helpful assistant." } else { &brief.system };
+    let prompt = engine.vocabulary.prompt(&turns(system.into(), request.messages(), true))?;
+    let mut draft = engine.read(&prompt, &|| !out.is_closed())?;
+    let stops = brief
+        .parameters
+        .get("stop")
+        .map_or(&[][..], |stop| stop.as_array().map_or(std::slice::from_ref(stop), Vec::as_slice));
+    let mut text =
+        Text::new(stops.iter().filter_map(Value::as_str).filter(|stop| !stop.is_empty()).collect());
+    let grammar = brief.output.as_ref().map(grammar::answer);
+    let is_whole = engine.write(&mut draft, grammar, sampling, &mut |bytes| {
+        let goes_on = text.push(bytes);
+        out.send(text.release(false)).is_ok() && goes_on
+    })?;
+    let _ = out.send(text.release(true));
+    reply.text = String::from_utf8_lossy(&text.bytes).into_owned();
+    reply.usage += draft.usage;
+    engine.remember(draft);
+    Ok(is_whole)
+}
+
+/// A reply as it is written. It holds back half a character, and what may become a stop text.
+struct Text<'a> {
+    bytes: Vec<u8>,
+    released: usize,
+    stops: Vec<&'a str>,
+}
+
+impl<'a> Text<'a> {
+    fn new(stops: Vec<&'a str>) -> Self {
+        Self { bytes: Vec::new(), released: 0, stops }
+    }
+
+    /// Says whether the reply goes on.
+    fn push(&mut self, bytes: &[u8]) -> bool {
+        bytes.iter().all(|byte| {
+            self.bytes.push(*byte);
+            let stop = self.stops.iter().find(|stop| self.bytes.ends_with(stop.as_bytes()));
+            stop.inspect(|stop| self.bytes.truncate(self.bytes.len() - stop.len())).is_none()
+        })
+    }
+
+    fn release(&mut self, all: bool) -> String {
+        let held = self.stops.iter().map(|stop| stop.len() - 1).max().filter(|_| !all).unwrap_or(0);
+        let ready =
+            &self.bytes[self.released..self.bytes.len().saturating_sub(held).max(self.released)];
+        let half =
+            ready.utf8_chunks().last().filter(|_| !all).map_or(0, |chunk| chunk.invalid().len());
+        self.released += ready.len() - half;
+        String::from_utf8_lossy(&ready[..ready.len() - half]).into_owned()
+    }
+}
+
+fn tool_prompt(request: &Request) -> String {
+    let brief = request.brief();
+    let tools = brief.tools.iter().map(|tool| {
+        json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
+    });
+    let tools = Value::from_iter(tools);
+    let template = std::env::var("TP").unwrap_or_default();
+    template.replace("{system}", &brief.system).replace("{tools}", &tools.to_string())
+}
+
+/// The conversation as plain turns. Results join the message that they were fetched for.
+fn turns(system: String, messages: &[Message], with_results: bool) -> Turns {
+    let mut turns = vec![("system", system)];
+    let mut facts = String::new();
+    for (index, message) in messages.iter().enumerate() {
+        match message {
+            Message::User(content) => turns.push(("user", content.to_string())),
+            Message::Assistant(reply) if reply.calls.is_empty() => {
+                turns.push(("assistant", reply.text.clone()))
+            }
+            Message::Note(note) if turns.last().is_some_and(|(role, _)| *role == "assistant") => {
+                turns.push(("user", note.to_string()));
+            }
+            Message::Results(results) if with_results => {
+                facts.clear();
+                for (call, result) in
+                    messages[index.saturating_sub(1)].calls().iter().zip(results.iter())
+                {
+                    let failed = if result.is_error { "failed: " } else { "" };
+                    facts += &std::env::var("FP")
+                        .unwrap_or_default()
+                        .replace("{name}", &call.name)
+                        .replace("{args}", call.arguments.as_str())
+                        .replace("{result}", &format!("{failed}{}", result.content.text().trim()));
+                }
+                if let Some((_, question)) = turns.last_mut() {
+                    *question = std::env::var("AP")
+                        .unwrap_or_default()
+                        .replace("{facts}", &facts)
+                        .replace("{question}", question);
+                }
+            }
+            _ => {}
+        }
+    }
+    turns
+}

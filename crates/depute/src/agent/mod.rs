@@ -1,0 +1,232 @@
+//! Agents, and the teams that they lead.
+
+mod builder;
+mod delegation;
+mod prompt;
+
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use depute_core::spec::Toolbox;
+use depute_core::suggest;
+
+pub use builder::{AgentBuilder, schema_of};
+pub(crate) use delegation::handoff_tool;
+pub(crate) use prompt::Occasion;
+
+use crate::context::Need;
+use crate::settings::{Layer, Profile};
+use crate::{
+    ContextMode, Error, Failure, History, Hook, Input, Journal, Model, Provider, Run, RunId,
+    Schema, Skill, TeamFile, Tool, ToolKind,
+};
+
+/// A model with instructions and tools, some of which may be other agents.
+///
+/// It is immutable and cheap to clone. A conversation lives in a run or a session, so any number of
+/// runs can share one agent.
+#[derive(Clone)]
+pub struct Agent(Arc<Lead>);
+
+struct Lead {
+    member: Arc<Member>,
+    team: Arc<Team>,
+    /// The team's needs, once a run has found the team fit to start.
+    checked: OnceLock<Vec<(Need, Tool)>>,
+}
+
+/// Every agent that a run may come to, by name.
+pub(crate) type Team = HashMap<Arc<str>, Arc<Member>>;
+
+/// One agent's own definition.
+#[derive(Default)]
+pub(crate) struct Member {
+    pub(crate) name: Arc<str>,
+    description: String,
+    instructions: String,
+    backstory: String,
+    goal: String,
+    is_orchestrator: bool,
+    skills: Vec<Skill>,
+    pub(crate) tools: Vec<Tool>,
+    pub(crate) toolbox: Arc<Toolbox>,
+    pub(crate) hooks: Vec<Arc<dyn Hook>>,
+    pub(crate) output: Option<Schema>,
+    pub(crate) parallel: Option<usize>,
+    pub(crate) skips_planning: bool,
+    pub(crate) context: ContextMode,
+    history: History,
+    task_placeholder: Option<String>,
+    /// Whether its settings go over those of the agent that it is reached from.
+    inherits: bool,
+    layer: Layer,
+    /// The layer on its own, for when there is nothing to inherit.
+    profile: Arc<Profile>,
+}
+
+impl Member {
+    /// Its settings when it is reached from an agent with these.
+    pub(crate) fn profile(&self, delegator: Option<&Profile>) -> Arc<Profile> {
+        match delegator.filter(|_| self.inherits) {
+            Some(inherited) => Arc::new(self.layer.over(inherited)),
+            None => self.profile.clone(),
+        }
+    }
+}
+
+impl Agent {
+    /// Starts to describe an agent. Its name must be unique in its team.
+    pub fn builder(name: &str, model: impl Into<Model>) -> AgentBuilder {
+        AgentBuilder::new(name, model.into())
+    }
+
+    /// The lead of a team file. [`TeamFile`] has more options.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
+        TeamFile::open(path)?.build()
+    }
+
+    pub(crate) fn leading(member: Arc<Member>, team: Arc<Team>) -> Self {
+        Self(Arc::new(Lead { member, team, checked: OnceLock::new() }))
+    }
+
+    /// Prepares a run, which starts when it is awaited or streamed.
+    pub fn run(&self, input: impl Into<Input>) -> Run {
+        Run::new(self.clone(), input.into())
+    }
+
+    /// Prepares to continue a run that paused, failed or was cut short.
+    ///
+    /// The log holds the conversation, the mode and the output schema. Give the dependencies,
+    /// hooks, overrides and session again.
+    pub fn resume(&self, journal: &(impl Journal + Clone), run: RunId) -> Run {
+        Run::resuming(self.clone(), run).journal(journal)
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.member.name
+    }
+
+    /// What it is for, as delegators are told.
+    pub fn description(&self) -> &str {
+        &self.0.member.description
+    }
+
+    /// The model of each of its stages: one for a plain agent, three for a staged one.
+    pub fn models(&self) -> impl Iterator<Item = &Model> {
+        self.0.member.profile.all().iter().filter_map(|settings| settings.model.as_ref())
+    }
+
+    /// Its tools as the model is offered them, with delegations and handoffs.
+    pub fn tools(&self) -> &[Tool] {
+        &self.0.member.tools
+    }
+
+    /// Its skills.
+    pub fn skills(&self) -> &[Skill] {
+        &self.0.member.skills
+    }
+
+    /// Another agent of its team, to inspect or to run.
+    pub fn teammate(&self, name: &str) -> Option<Self> {
+        Some(Self::leading(self.0.team.get(name)?.clone(), self.0.team.clone()))
+    }
+
+    /// Gets every model of the team ready: checks its key, or downloads and loads it.
+    pub async fn warm_up(&self) -> Result<(), Error> {
+        let mut models = Vec::new();
+        self.walk(self.0.member.profile(None), |model| {
+            models.extend((!models.contains(model)).then(|| model.clone()));
+            model.provider().map(drop)
+        })?;
+        for model in models {
+            model.warm_up().await?;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn member(&self) -> &Arc<Member> {
+        &self.0.member
+    }
+
+    pub(crate) fn team(&self) -> &Team {
+        &self.0.team
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Result<&Arc<Member>, Failure> {
+        self.0.team.get(name).ok_or_else(|| {
+            let mut names: Vec<_> = self.0.team.keys().map(|name| &**name).collect();
+            names.sort_unstable();
+            Failure::setup(format!("the team has no agent `{name}`; {}", suggest(name, names)))
+        })
+    }
+
+    /// Finds a missing key, agent or dependency before any call is paid for.
+    pub(crate) fn preflight(
+        &self,
+        overrides: Option<&Layer>,
+        deps: &crate::Deps,
+    ) -> Result<(), Failure> {
+        let check = |profile| {
+            let reached = self.walk(profile, |model| model.provider().map(drop))?;
+            let tools = reached.into_iter().flat_map(|member| &member.tools);
+            let needs =
+                tools.flat_map(|tool| tool.needed().iter().map(|need| (*need, tool.clone())));
+            Ok::<Vec<_>, Failure>(needs.collect())
+        };
+        let (own, overridden) = (self.0.member.profile(None), OnceLock::new());
+        let known = if overrides.is_some() { &overridden } else { &self.0.checked };
+        if known.get().is_none() {
+            let _ = known
+                .set(check(overrides.map_or(own.clone(), |layer| Arc::new(layer.over(&own))))?);
+        }
+        match known.get().into_iter().flatten().find(|(need, _)| !deps.meet(need)) {
+            Some((need, tool)) => {
+                Err(Failure::setup(format!("tool `{}`: {}", tool.name(), need.unmet())))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Visits the models of each agent that a run can reach, and returns those agents.
+    fn walk(
+        &self,
+        profile: Arc<Profile>,
+        mut visit: impl FnMut(&Model) -> Result<(), Failure>,
+    ) -> Result<Vec<&Member>, Failure> {
+        let mut seen = HashSet::from([self.name()]);
+        let (mut queue, mut reached) = (vec![(&*self.0.member, profile)], Vec::new());
+        while let Some((member, profile)) = queue.pop() {
+            let within = |failure: Failure| failure.within(format_args!("agent `{}`", member.name));
+            for model in profile.all().iter().filter_map(|settings| settings.model.as_ref()) {
+                visit(model).map_err(within)?;
+            }
+            for tool in &member.tools {
+                if let ToolKind::Delegate { agent, .. } | ToolKind::Handoff { agent } =
+                    &tool.spec().kind
+                    && seen.insert(agent)
+                {
+                    let next = self.find(agent).map_err(within)?;
+                    queue.push((next, next.profile(Some(&profile))));
+                }
+            }
+            reached.push(member);
+        }
+        Ok(reached)
+    }
+}
+
+impl From<&Agent> for Agent {
+    fn from(agent: &Agent) -> Self {
+        agent.clone()
+    }
+}
+
+impl fmt::Debug for Agent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let tools: Vec<_> = self.tools().iter().map(Tool::name).collect();
+        f.debug_struct("Agent").field("name", &self.name()).field("tools", &tools).finish()
+    }
+}

@@ -1,0 +1,73 @@
+//! System prompts, composed in one fixed order.
+
+use super::Member;
+use crate::settings::describe_instant;
+use crate::{Brief, Closing, Schema, Settings, Stage};
+
+const ROUTING: &str = "You lead a team of specialists, each offered as a tool. Give each part of \
+    the request to the specialist whose description fits it, with all the details that it needs. \
+    If one part depends on another, wait for that result first. Then answer from what they report.";
+const SKILLS: &str = "When one of these skills applies, read it with load_skill and follow it:";
+const PLANNING: &str = "Plan the next step; do not answer yet. Say briefly what is known and what \
+    is missing. If a tool can supply what is missing, call it. If none is needed, call nothing and \
+    note what the answer should say.";
+const TOOL_CALLING: &str = "Make the tool calls that the latest <plan> asks for, with complete and \
+    exact arguments. Do not answer the user.";
+const CLOSING: &str = "Now answer the user, from the conversation and the tool results. A <plan> is \
+    your own private note: use it, but do not mention it. If something failed or is unknown, say so.";
+const OUTPUT: &str =
+    "Give your final answer as JSON alone, with no other text, fitting this schema:";
+
+/// What a frame adds to its agent's prompt.
+pub(crate) struct Occasion<'a> {
+    pub(crate) instructions: Option<&'a str>,
+    pub(crate) context: Option<&'a str>,
+    pub(crate) output: Option<&'a Schema>,
+    /// When the run started, in milliseconds since the Unix epoch.
+    pub(crate) started_at: u64,
+}
+
+impl Member {
+    pub(crate) fn brief(&self, stage: Stage, settings: &Settings, occasion: &Occasion) -> Brief {
+        let mut brief = Brief::default();
+        brief.tools = self.toolbox.specs().clone();
+        brief.forbid_calls = stage == Stage::FinalResponse;
+        brief.output = occasion.output.filter(|_| stage.speaks()).cloned();
+        brief.parameters = settings.parameters.clone();
+
+        let system = &mut brief.system;
+        let mut add = |label: &str, text: Option<&str>| {
+            let Some(text) = text.map(str::trim).filter(|text| !text.is_empty()) else { return };
+            system.extend([if system.is_empty() { "" } else { "\n\n" }, label, text]);
+        };
+        add("", settings.introduction.as_deref());
+        add("Knowledge cutoff: ", settings.knowledge_cutoff.as_deref());
+        add("Backstory: ", Some(&self.backstory));
+        add("Goal: ", Some(&self.goal));
+        add("", self.is_orchestrator.then_some(ROUTING));
+        add("", Some(&self.instructions));
+        add("", occasion.instructions);
+        if !self.skills.is_empty() && !brief.forbid_calls {
+            let menu = self.skills.iter().map(|s| format!("\n- {}: {}", s.name(), s.description()));
+            add("", Some(&(SKILLS.to_owned() + &menu.collect::<String>())));
+        }
+        add("Context: ", occasion.context);
+        match (stage, &settings.closing) {
+            (Stage::Turn, None) => {}
+            (Stage::Planning | Stage::PlanningAndToolCalling, _) => add("", Some(PLANNING)),
+            (Stage::ToolCalling, _) => add("", Some(TOOL_CALLING)),
+            (Stage::FinalResponse, None) => add("", Some(CLOSING)),
+            (_, Some(Closing::Overwrite(text))) => add("", Some(text)),
+            (_, Some(Closing::Append(text))) => {
+                add("", (stage == Stage::FinalResponse).then_some(CLOSING));
+                add("", Some(text));
+            }
+        }
+        add("", brief.output.as_ref().map(|s| format!("{OUTPUT}\n{}", s.as_str())).as_deref());
+        // Last, since it changes with each run and providers cache only an unchanged prefix.
+        let now = || (stage == Stage::FinalResponse).then(|| describe_instant(occasion.started_at));
+        let date_time = settings.date_time.clone().filter(|_| stage.speaks()).or_else(now);
+        add("Current date and time: ", date_time.as_deref());
+        brief
+    }
+}

@@ -1,0 +1,115 @@
+//! What tools and hooks know about the run that they serve.
+
+use std::any::{Any, TypeId, type_name};
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crate::{AgentPath, CallId, Error, RunId};
+
+/// Where in a run a tool or hook is called.
+#[derive(Clone, Debug)]
+pub struct Context {
+    pub(crate) run: RunId,
+    pub(crate) agent: AgentPath,
+    pub(crate) turn: u32,
+    pub(crate) call: Option<CallId>,
+    pub(crate) deps: Deps,
+}
+
+impl Context {
+    /// The run's id.
+    pub fn run_id(&self) -> RunId {
+        self.run
+    }
+
+    /// The agent at work.
+    pub fn agent(&self) -> &AgentPath {
+        &self.agent
+    }
+
+    /// Which of that agent's model calls this is, or follows from. The first is 1.
+    pub fn turn(&self) -> u32 {
+        self.turn
+    }
+
+    /// The tool call in hand, which tools and tool hooks always have. It is an idempotency key.
+    pub fn call_id(&self) -> Option<CallId> {
+        self.call
+    }
+
+    /// The value of this type that was given to [`Run::dep`](crate::Run::dep).
+    pub fn dep<T: Any + Send + Sync>(&self) -> Result<Dep<T>, Error> {
+        let found =
+            self.deps.find(TypeId::of::<T>()).and_then(|value| value.clone().downcast().ok());
+        found.map(Dep).ok_or_else(|| Error::setup(Need::of::<T>().unmet()))
+    }
+}
+
+/// A value that belongs to the run, such as a database pool or the signed-in customer.
+///
+/// A tool parameter of this type is filled from the run. The model neither sees nor chooses it.
+#[derive(Debug)]
+pub struct Dep<T>(Arc<T>);
+
+impl<T> Dep<T> {
+    /// Wraps a value, for calling a tool's function directly.
+    pub fn new(value: T) -> Self {
+        Self(Arc::new(value))
+    }
+}
+
+impl<T> Clone for Dep<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T> Deref for Dep<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+type Value = Arc<dyn Any + Send + Sync>;
+
+/// A run's dependencies: at most one value of each type.
+#[derive(Clone, Debug, Default)]
+pub struct Deps(Option<Arc<Vec<Value>>>);
+
+impl Deps {
+    /// Adds a value, in place of any earlier one of its type.
+    #[must_use]
+    pub fn with<T: Any + Send + Sync>(mut self, value: T) -> Self {
+        let values = Arc::make_mut(self.0.get_or_insert_default());
+        values.retain(|old| !old.is::<T>());
+        values.push(Arc::new(value));
+        self
+    }
+
+    fn find(&self, id: TypeId) -> Option<&Value> {
+        self.0.as_ref()?.iter().find(|value| (***value).type_id() == id)
+    }
+
+    pub(crate) fn meet(&self, need: &Need) -> bool {
+        self.find(need.id).is_some()
+    }
+}
+
+/// A type of dependency that a tool cannot run without.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Need {
+    id: TypeId,
+    name: &'static str,
+}
+
+impl Need {
+    pub(crate) fn of<T: Any>() -> Self {
+        Self { id: TypeId::of::<T>(), name: type_name::<T>() }
+    }
+
+    pub(crate) fn unmet(&self) -> String {
+        format!("the run has no dependency of type `{}`; pass one with `.dep(value)`", self.name)
+    }
+}

@@ -1,0 +1,60 @@
+//! What a run is asked.
+
+use serde_json::Value;
+
+use crate::{Content, Error, Message};
+
+/// A prompt, a list of messages, or a task with context. Strings and lists convert to it.
+#[derive(Clone, Debug, Default)]
+pub struct Input {
+    pub(crate) messages: Vec<Message>,
+    pub(crate) instructions: Option<String>,
+    pub(crate) context: Option<String>,
+}
+
+impl Input {
+    /// A task with context, as a delegator would give it. An agent whose
+    /// [`ContextMode`](crate::ContextMode) is `None` is shown the task alone.
+    pub fn task(task: impl Into<Content>, context: impl Into<String>) -> Self {
+        let context = Some(context.into()).filter(|context| !context.trim().is_empty());
+        Self { context, ..task.into().into() }
+    }
+
+    /// Reads a list of Chat Completions messages. System messages join the agent's instructions.
+    pub fn from_openai(messages: &Value) -> Result<Self, Error> {
+        let list =
+            messages.as_array().ok_or_else(|| Error::setup("expected a list of messages"))?;
+        let (instructions, messages) = depute_core::wire::import(list).map_err(Error::setup)?;
+        Ok(Self { messages, instructions, context: None })
+    }
+}
+
+impl From<Vec<Message>> for Input {
+    fn from(messages: Vec<Message>) -> Self {
+        Self { messages, ..Self::default() }
+    }
+}
+
+impl From<Content> for Input {
+    fn from(prompt: Content) -> Self {
+        vec![Message::user(prompt)].into()
+    }
+}
+
+impl From<String> for Input {
+    fn from(prompt: String) -> Self {
+        Content::from(prompt).into()
+    }
+}
+
+impl From<&String> for Input {
+    fn from(prompt: &String) -> Self {
+        prompt.clone().into()
+    }
+}
+
+impl From<&str> for Input {
+    fn from(prompt: &str) -> Self {
+        prompt.to_owned().into()
+    }
+}

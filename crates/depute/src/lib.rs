@@ -1,0 +1,80 @@
+//! Teams of LLM agents that run as one log.
+//!
+//! An [`Agent`] has a [`Model`], instructions and [`Tool`]s, and other agents can be its tools. A
+//! [`Run`] is awaited for its [`Outcome`] or streamed as [`Event`]s.
+//!
+//! ```
+//! use depute::testing::ScriptedModel;
+//! use depute::{Agent, Reply, json, tool};
+//!
+//! /// Count the words in a text.
+//! #[tool]
+//! fn count_words(text: &str) -> usize {
+//!     text.split_whitespace().count()
+//! }
+//!
+//! # #[tokio::main(flavor = "current_thread")]
+//! # async fn main() -> Result<(), depute::Error> {
+//! // A real model is a string, such as "openai:gpt-4.1-mini".
+//! let model = ScriptedModel::new([
+//!     Reply::call("count_words", json!({"text": "to be or not"})),
+//!     Reply::from("Four."),
+//! ]);
+//! let agent = Agent::builder("counter", model).tool(count_words).build()?;
+//! assert_eq!(agent.run("How many words are in 'to be or not'?").text().await?, "Four.");
+//! # Ok(())
+//! # }
+//! ```
+
+mod agent;
+mod context;
+mod error;
+mod event;
+mod hook;
+mod input;
+mod journal;
+mod model;
+mod outcome;
+mod run;
+mod session;
+mod settings;
+mod skill;
+mod team_file;
+pub mod testing;
+mod text_file;
+mod tool;
+
+pub use agent::{Agent, AgentBuilder};
+pub use async_trait::async_trait;
+pub use context::{Context, Dep, Deps};
+pub use depute_core::log::{self, Reason};
+pub use depute_core::spec::{ContextMode, History, Mode, ToolKind, ToolSpec};
+pub use depute_core::{
+    Arguments, Brief, CallId, Content, ErrorKind, Failure, FrameId, Message, Part, Reply, Request,
+    RunId, Schema, Stage, ToolCall, ToolResult, Usage,
+};
+pub use depute_macros::{tool, tools};
+pub use error::Error;
+pub use event::{AgentPath, Call, Event};
+pub use futures_util::StreamExt;
+pub use hook::{Hook, Verdict};
+pub use input::Input;
+pub use journal::{Journal, MemoryJournal};
+pub use model::{Live, Model, Provider};
+pub use outcome::{Done, Outcome, Paused, Waiting};
+pub use run::{Events, Run};
+pub use serde_json::json;
+pub use session::Session;
+pub use settings::{Closing, Settings};
+pub use skill::Skill;
+pub use team_file::TeamFile;
+pub use tool::{Command, Tool};
+pub use {schemars, serde, serde_json};
+
+#[doc(hidden)]
+pub use tool::macro_support as __private;
+
+/// Locks a mutex whose data stays valid even if a holder panicked.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,187 @@
+//! Calling models, tools and hooks. Each effect ends in one record, whatever goes wrong.
+
+use std::io::Write;
+use std::panic::AssertUnwindSafe;
+
+use depute_core::log::Record;
+use depute_core::machine::Invocation;
+use depute_core::wire::Encoder;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde_json::json;
+
+use super::Outbox;
+use super::seat::Hooks;
+use crate::{
+    Context, ErrorKind, Failure, Live, Model, Reply, Request, Stage, Tool, ToolResult, Verdict,
+};
+
+/// What an effect ends in.
+pub(super) struct Landing {
+    pub(super) record: Record,
+    /// A model call gives back the encoder that it borrowed.
+    pub(super) encoder: Option<(Stage, Encoder)>,
+}
+
+impl From<Record> for Landing {
+    fn from(record: Record) -> Self {
+        Self { record, encoder: None }
+    }
+}
+
+/// Where an effect happens.
+pub(super) struct Scene {
+    pub(super) context: Context,
+    pub(super) hooks: Hooks,
+}
+
+/// One model call.
+pub(super) struct Ask {
+    pub(super) stage: Stage,
+    pub(super) model: Model,
+    pub(super) request: Request,
+    pub(super) live: Live,
+    pub(super) outbox: Option<Outbox>,
+    pub(super) debug: bool,
+}
+
+impl Scene {
+    pub(super) async fn ask(self, mut ask: Ask) -> Landing {
+        let (frame, stage) = (self.context.agent.frame(), ask.stage);
+        let show = |ask: &mut Ask| {
+            ask.live.show_to(ask.outbox.take(), &self.context.agent, stage.speaks())
+        };
+        if self.hooks.iter().all(|hook| hook.lets_text_stream()) {
+            show(&mut ask);
+        }
+        let record = match self.reply(&mut ask).await {
+            Ok(reply) => {
+                if ask.outbox.is_some() {
+                    show(&mut ask);
+                }
+                ask.live.catch_up(&reply);
+                Record::Replied { frame, stage, reply: reply.into() }
+            }
+            Err(failure) => {
+                ask.live.reset();
+                Record::ModelFailed { frame, failure }
+            }
+        };
+        Landing { record, encoder: Some((stage, ask.live.encoder)) }
+    }
+
+    async fn reply(&self, ask: &mut Ask) -> Result<Reply, Failure> {
+        let blocked = |why| Failure::new(ErrorKind::Blocked, format!("blocked by a hook: {why}"));
+        let mut answer = None;
+        for hook in &self.hooks {
+            answer =
+                judge(hook.before_model(&self.context, &mut ask.request)).await.map_err(blocked)?;
+            if answer.is_some() {
+                break;
+            }
+        }
+        let mut reply = match answer {
+            Some(reply) => reply,
+            None => self.call_model(ask).await?,
+        };
+        let usage = reply.usage;
+        for hook in &self.hooks {
+            let verdict = judge(hook.after_model(&self.context, &mut reply)).await;
+            // The reply has been paid for, whatever becomes of it.
+            let mut withheld = Reply::default();
+            withheld.usage = usage;
+            reply = verdict.map_err(|why| blocked(why).with_partial(withheld))?.unwrap_or(reply);
+            reply.usage = usage;
+        }
+        Ok(reply)
+    }
+
+    async fn call_model(&self, ask: &mut Ask) -> Result<Reply, Failure> {
+        let Ask { stage, model, request, live, debug, .. } = ask;
+        let log = |what: &str, value| {
+            let line = json!({"agent": &*self.context.agent, "stage": stage, "model": model.to_string(), what: value});
+            let _ = writeln!(std::io::stderr(), "{line}");
+        };
+        if *debug {
+            let (brief, messages) = (request.brief(), request.messages());
+            let tools: Vec<_> = brief.tools.iter().map(|tool| &tool.name).collect();
+            log(
+                "request",
+                json!({"system": brief.system, "parameters": brief.parameters, "tools": tools, "messages": messages}),
+            );
+        }
+        let reply =
+            caught(model.provider()?.complete(request, live)).await.unwrap_or_else(|panic| {
+                Err(Failure::new(
+                    ErrorKind::Unavailable,
+                    format!("model `{model}` panicked: {panic}"),
+                ))
+            });
+        match &reply {
+            Ok(reply) if *debug => log("reply", json!(reply)),
+            Err(failure) if *debug => log("failure", json!(failure)),
+            _ => {}
+        }
+        reply
+    }
+
+    pub(super) async fn screen(self, mut call: Invocation) -> Landing {
+        let mut arguments = call.arguments.clone();
+        for hook in &self.hooks {
+            match judge(hook.before_tool(&self.context, call.name(), &mut arguments)).await {
+                Ok(None) => {}
+                Ok(Some(result)) => {
+                    call.arguments = arguments;
+                    return self.review(call, result).await;
+                }
+                Err(why) => {
+                    let result = ToolResult::error(format_args!("the call was refused: {why}"));
+                    return Record::CallFinished { call: call.id, result }.into();
+                }
+            }
+        }
+        let arguments = (arguments != call.arguments).then_some(arguments);
+        Record::Screened { call: call.id, arguments }.into()
+    }
+
+    pub(super) async fn run(self, tool: Tool, call: Invocation) -> Landing {
+        let result = tool.run(&call.arguments, self.context.clone()).await;
+        self.review(call, result).await
+    }
+
+    pub(super) async fn review(self, call: Invocation, mut result: ToolResult) -> Landing {
+        for hook in &self.hooks {
+            match judge(hook.after_tool(&self.context, call.name(), &call.arguments, &mut result))
+                .await
+            {
+                Ok(answer) => result = answer.unwrap_or(result),
+                Err(why) => {
+                    result = ToolResult::error(format_args!(
+                        "the call was made, but its result is withheld: {why}"
+                    ));
+                    break;
+                }
+            }
+        }
+        Record::CallFinished { call: call.id, result }.into()
+    }
+}
+
+/// A hook's answer if it gave one, or its reason to refuse.
+async fn judge<T>(hook: BoxFuture<'_, Verdict<T>>) -> Result<Option<T>, String> {
+    match caught(hook).await.map_err(|panic| format!("a hook panicked: {panic}"))? {
+        Verdict::Continue => Ok(None),
+        Verdict::Answer(answer) => Ok(Some(answer)),
+        Verdict::Refuse(why) => Err(why),
+    }
+}
+
+/// Runs a user's code, and turns a panic into its message.
+pub(crate) fn caught<T>(work: impl Future<Output = T>) -> impl Future<Output = Result<T, String>> {
+    AssertUnwindSafe(work).catch_unwind().map(|ended| {
+        ended.map_err(|panic| {
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("no message").to_owned()
+        })
+    })
+}

@@ -1,0 +1,246 @@
+//! Runs: what a caller can set, and the ways to wait for one.
+
+mod driver;
+mod effects;
+mod flight;
+mod report;
+mod seat;
+mod stream;
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use depute_core::log::Answer;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use schemars::JsonSchema;
+use serde::de::DeserializeOwned;
+
+pub(crate) use effects::caught;
+pub use stream::Events;
+pub(crate) use stream::Outbox;
+
+use crate::agent::schema_of;
+use crate::hook::{OnToolCall, OnTurn};
+use crate::settings::Layer;
+use crate::{
+    Agent, Call, CallId, Context, Deps, Error, Failure, Hook, Input, Journal, Mode, Model, Outcome,
+    Reply, RunId, Schema, Session, Settings, Stage, ToolResult,
+};
+
+/// One job for a team. Nothing happens until it is awaited or [streamed](Run::stream).
+///
+/// Dropping it once it has started cancels the whole team, tools included.
+#[must_use = "a run does nothing until it is awaited or streamed"]
+pub struct Run {
+    agent: Agent,
+    options: Options,
+    origin: Origin,
+    mode: Option<Mode>,
+    output: Option<Schema>,
+    answers: Vec<(CallId, Answer)>,
+    cancel: Option<BoxFuture<'static, ()>>,
+}
+
+enum Origin {
+    Input(Input),
+    Log(RunId),
+}
+
+/// What a run needs and its log cannot hold.
+#[derive(Clone, Default)]
+struct Options {
+    deps: Deps,
+    journal: Option<Arc<dyn Journal>>,
+    session: Option<Session>,
+    hooks: Vec<Arc<dyn Hook>>,
+    overrides: Option<Box<Layer>>,
+    skips_planning: Option<bool>,
+    whole_replies: bool,
+}
+
+impl Run {
+    pub(crate) fn new(agent: Agent, input: Input) -> Self {
+        Self::of(agent, Origin::Input(input))
+    }
+
+    pub(crate) fn resuming(agent: Agent, id: RunId) -> Self {
+        Self::of(agent, Origin::Log(id))
+    }
+
+    fn of(agent: Agent, origin: Origin) -> Self {
+        let (options, answers) = Default::default();
+        Self { agent, options, origin, mode: None, output: None, answers, cancel: None }
+    }
+
+    fn change(mut self, change: impl FnOnce(&mut Options)) -> Self {
+        change(&mut self.options);
+        self
+    }
+
+    fn overriding(self, change: impl FnOnce(&mut Layer)) -> Self {
+        self.change(|options| change(options.overrides.get_or_insert_default()))
+    }
+
+    /// Gives tools and hooks at any depth a value, which they ask for by type as [`Dep`](crate::Dep).
+    pub fn dep<T: Any + Send + Sync>(self, value: T) -> Self {
+        self.change(|options| options.deps = std::mem::take(&mut options.deps).with(value))
+    }
+
+    /// Keeps the log in a journal, from which [`Agent::resume`] can continue it.
+    pub fn journal(self, journal: &(impl Journal + Clone)) -> Self {
+        self.change(|options| options.journal = Some(Arc::new(journal.clone())))
+    }
+
+    /// Continues a conversation, and adds to it.
+    pub fn session(self, session: &Session) -> Self {
+        self.change(|options| options.session = Some(session.clone()))
+    }
+
+    /// Adds a hook for the whole team.
+    pub fn hook(self, hook: impl Hook) -> Self {
+        self.change(|options| options.hooks.push(Arc::new(hook)))
+    }
+
+    /// Observes each valid tool call in the team. The function returns before the tool starts.
+    pub fn on_tool_call(self, observe: impl Fn(&Call) + Send + Sync + 'static) -> Self {
+        self.hook(OnToolCall(observe))
+    }
+
+    /// Observes each model reply in the team. [`Context::turn`] counts them from 1.
+    pub fn on_turn(self, observe: impl Fn(&Context, &Reply) + Send + Sync + 'static) -> Self {
+        self.hook(OnTurn(observe))
+    }
+
+    /// Which calls the called agent may run. The others are handed back in a pause.
+    pub fn mode(self, mode: Mode) -> Self {
+        Self { mode: Some(mode), ..self }
+    }
+
+    /// Overrides the called agent's model.
+    pub fn model(self, model: impl Into<Model>) -> Self {
+        self.settings(Settings::new().model(model))
+    }
+
+    /// Overrides the called agent's settings, in every stage.
+    pub fn settings(self, settings: Settings) -> Self {
+        self.overriding(|layer| layer.set(&settings))
+    }
+
+    /// Overrides its settings for planning. This makes a plain agent staged.
+    pub fn planning(self, settings: Settings) -> Self {
+        self.overriding(|layer| layer.set_stage(Stage::Planning, &settings))
+    }
+
+    /// Overrides its settings for calling tools. This makes a plain agent staged.
+    pub fn tool_calling(self, settings: Settings) -> Self {
+        self.overriding(|layer| layer.set_stage(Stage::ToolCalling, &settings))
+    }
+
+    /// Overrides its settings for the answer. This makes a plain agent staged.
+    pub fn final_response(self, settings: Settings) -> Self {
+        self.overriding(|layer| layer.set_stage(Stage::FinalResponse, &settings))
+    }
+
+    /// Overrides its [`max_turns`](crate::AgentBuilder::max_turns).
+    pub fn max_turns(self, turns: u32) -> Self {
+        self.overriding(|layer| layer.max_turns = Some(turns))
+    }
+
+    /// Overrides its [`skip_planning_if_no_tools`](crate::AgentBuilder::skip_planning_if_no_tools).
+    pub fn skip_planning_if_no_tools(self, skip: bool) -> Self {
+        self.change(|options| options.skips_planning = Some(skip))
+    }
+
+    /// Requires an answer that is JSON and fits a schema.
+    pub fn output_schema(self, schema: impl Into<Schema>) -> Self {
+        Self { output: Some(schema.into()), ..self }
+    }
+
+    /// Asks models for whole replies even when the run is streamed.
+    pub fn whole_replies(self) -> Self {
+        self.change(|options| options.whole_replies = true)
+    }
+
+    /// Cancels the run when `signal` completes. It ends with
+    /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), and can be resumed.
+    pub fn cancel_on(self, signal: impl Future + Send + 'static) -> Self {
+        Self { cancel: Some(signal.map(drop).boxed()), ..self }
+    }
+
+    /// Lets a waiting call run. For a call in doubt, that runs it again.
+    pub fn approve(self, call: &CallId) -> Self {
+        self.answer(call, Answer::Approve)
+    }
+
+    /// Refuses a waiting call. The model is told the reason.
+    pub fn deny(self, call: &CallId, reason: impl Into<String>) -> Self {
+        self.answer(call, Answer::Deny(reason.into()))
+    }
+
+    /// Supplies the result of a waiting call, which then does not run.
+    pub fn result(self, call: &CallId, result: impl Into<ToolResult>) -> Self {
+        self.answer(call, Answer::Result(result.into()))
+    }
+
+    fn answer(mut self, call: &CallId, answer: Answer) -> Self {
+        self.answers.push((*call, answer));
+        self
+    }
+
+    /// Runs, and reports what happens at every depth. The last event is the outcome.
+    pub fn stream(self) -> Events {
+        let outbox = Outbox::default();
+        Events::new(driver::drive(self, Some(outbox.clone())).boxed(), outbox)
+    }
+
+    /// Runs, and returns the answer's text. A pause is an error here.
+    pub async fn text(self) -> Result<String, Error> {
+        Ok(self.await?.done()?.text)
+    }
+
+    /// Runs, and returns the answer as a `T`. The model is shown the schema, and is asked again
+    /// when its answer does not fit.
+    pub async fn output<T: JsonSchema + DeserializeOwned>(mut self) -> Result<T, Error> {
+        if matches!(self.origin, Origin::Input(_)) {
+            self.output = Some(Schema::for_type::<T>(schema_of::<T>()));
+        }
+        self.await?.done()?.output()
+    }
+}
+
+impl IntoFuture for Run {
+    type Output = Result<Outcome, Error>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        driver::drive(self, None).boxed()
+    }
+}
+
+/// All that it takes to continue a stopped run in this process.
+#[derive(Clone)]
+pub(crate) struct Resumer {
+    pub(crate) id: RunId,
+    agent: Agent,
+    options: Options,
+}
+
+impl Resumer {
+    pub(crate) fn run(&self) -> Run {
+        Run { options: self.options.clone(), ..Run::resuming(self.agent.clone(), self.id) }
+    }
+}
+
+impl fmt::Debug for Resumer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("..")
+    }
+}
+
+pub(crate) fn new_run_id() -> Result<RunId, Failure> {
+    let mut random = [0; 10];
+    getrandom::fill(&mut random).map_err(|e| Failure::setup(format!("no random numbers: {e}")))?;
+    Ok(RunId::from_bytes(random))
+}

@@ -1,0 +1,148 @@
+//! Who sits in each frame, with what settings and hooks. All of it follows from the log and the team.
+
+use std::sync::Arc;
+
+use depute_core::machine::Machine;
+use depute_core::spec::Role;
+use depute_core::wire::Encoder;
+
+use super::Options;
+use crate::agent::{Member, Occasion};
+use crate::settings::Profile;
+use crate::{Agent, AgentPath, Brief, Failure, FrameId, Hook, Stage};
+
+pub(super) type Hooks = Vec<Arc<dyn Hook>>;
+
+/// An agent in a frame.
+pub(super) struct Seat {
+    pub(super) member: Arc<Member>,
+    pub(super) path: AgentPath,
+    pub(super) profile: Arc<Profile>,
+    pub(super) hooks: Hooks,
+    pub(super) role: Role,
+    /// Each stage keeps its own prefix.
+    threads: Vec<Thread>,
+    handoffs: usize,
+}
+
+pub(super) struct Thread {
+    stage: Stage,
+    pub(super) brief: Arc<Brief>,
+    pub(super) encoder: Encoder,
+}
+
+/// The seats of a run's open frames.
+#[derive(Default)]
+pub(super) struct Seats(Vec<Option<Box<Seat>>>);
+
+impl Seats {
+    /// The seat of a frame as it stands now.
+    pub(super) fn get(
+        &mut self,
+        id: FrameId,
+        machine: &Machine,
+        team: &Agent,
+        options: &Options,
+    ) -> Result<&mut Seat, Failure> {
+        let frame = machine.frame(id);
+        self.0.resize_with(machine.frames().len(), || None);
+        let current =
+            self.0[id.index()].take().filter(|seat| seat.handoffs == frame.predecessors.len());
+        let seat = match current {
+            Some(seat) => seat,
+            None => {
+                let parent = frame.parent.map(|call| self.get(call.frame, machine, team, options));
+                Box::new(Seat::new(id, parent.transpose()?.as_deref(), machine, team, options)?)
+            }
+        };
+        Ok(self.0[id.index()].insert(seat))
+    }
+
+    pub(super) fn vacate(&mut self, id: FrameId) {
+        self.0.get_mut(id.index()).map(Option::take);
+    }
+}
+
+impl Seat {
+    fn new(
+        id: FrameId,
+        parent: Option<&Seat>,
+        machine: &Machine,
+        team: &Agent,
+        options: &Options,
+    ) -> Result<Self, Failure> {
+        let frame = machine.frame(id);
+        let mut holders = frame.predecessors.iter().chain([&frame.agent]);
+        let mut member = team.find(holders.next().unwrap_or(&frame.agent))?;
+        let mut profile = member.profile(parent.map(|parent| &*parent.profile));
+        let (mut skips_planning, mut output) = (member.skips_planning, member.output.as_ref());
+        let mut hooks = parent.map_or(&options.hooks, |parent| &parent.hooks).clone();
+        add_hooks(&mut hooks, member);
+        let overrides = options.overrides.as_deref().filter(|_| parent.is_none());
+        if let Some(layer) = overrides {
+            profile = Arc::new(layer.over(&profile));
+        }
+        if parent.is_none() {
+            skips_planning = options.skips_planning.unwrap_or(skips_planning);
+        }
+        // A handoff keeps the guardrails, and the form of answer that the caller expects.
+        for name in holders {
+            member = team.find(name)?;
+            profile = member.profile(Some(&profile));
+            (skips_planning, output) = (member.skips_planning, output.or(member.output.as_ref()));
+            add_hooks(&mut hooks, member);
+        }
+        let role = Role {
+            tools: member.toolbox.clone(),
+            opening: profile.opening(skips_planning && member.tools.is_empty()),
+            max_turns: overrides.and_then(|layer| layer.max_turns).unwrap_or(profile.max_turns()),
+            parallel: member.parallel.unwrap_or(1),
+            output: machine
+                .start()
+                .output
+                .as_ref()
+                .filter(|_| parent.is_none())
+                .or(output)
+                .cloned(),
+            hooked: !hooks.is_empty(),
+        };
+        let path = AgentPath::new(parent.map(|parent| &parent.path), &member.name, id);
+        let (member, handoffs) = (member.clone(), frame.predecessors.len());
+        Ok(Self { member, path, profile, hooks, role, threads: Vec::new(), handoffs })
+    }
+
+    pub(super) fn thread(
+        &mut self,
+        stage: Stage,
+        machine: &Machine,
+        started_at: u64,
+    ) -> &mut Thread {
+        let known = self.threads.iter().position(|thread| thread.stage == stage);
+        let place = known.unwrap_or_else(|| {
+            let frame = machine.frame(self.path.frame());
+            let occasion = Occasion {
+                instructions: machine
+                    .start()
+                    .instructions
+                    .as_deref()
+                    .filter(|_| self.path.is_lead()),
+                context: frame.context.as_deref(),
+                output: self.role.output.as_ref(),
+                started_at,
+            };
+            let brief = self.member.brief(stage, self.profile.settings(stage), &occasion).into();
+            self.threads.reserve_exact(1);
+            self.threads.push(Thread { stage, brief, encoder: Encoder::default() });
+            self.threads.len() - 1
+        });
+        &mut self.threads[place]
+    }
+}
+
+fn add_hooks(hooks: &mut Hooks, member: &Member) {
+    for hook in &member.hooks {
+        if !hooks.iter().any(|known| Arc::ptr_eq(known, hook)) {
+            hooks.push(hook.clone());
+        }
+    }
+}

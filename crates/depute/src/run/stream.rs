@@ -1,0 +1,72 @@
+//! A run as a stream. The reader drives the run, so a slow reader slows it and nothing piles up.
+
+use std::collections::VecDeque;
+use std::pin::Pin;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, Stream};
+
+use crate::{Error, Event, Outcome, lock};
+
+/// The events of a run. Dropping it cancels the run.
+#[must_use = "a run does nothing until its events are read"]
+pub struct Events {
+    run: Option<BoxFuture<'static, Result<Outcome, Error>>>,
+    outbox: Outbox,
+}
+
+impl Events {
+    pub(super) fn new(run: BoxFuture<'static, Result<Outcome, Error>>, outbox: Outbox) -> Self {
+        Self { run: Some(run), outbox }
+    }
+
+    /// The next event, or none after the last.
+    pub async fn next(&mut self) -> Option<Event> {
+        futures_util::StreamExt::next(self).await
+    }
+}
+
+impl Stream for Events {
+    type Item = Event;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
+        if let Some(event) = self.outbox.take() {
+            return Poll::Ready(Some(event));
+        }
+        let Some(run) = &mut self.run else { return Poll::Ready(None) };
+        if let Poll::Ready(ending) = run.poll_unpin(cx) {
+            self.run = None;
+            self.outbox.send(match ending {
+                Ok(Outcome::Done(done)) => Event::Done(done),
+                Ok(Outcome::Paused(paused)) => Event::Paused(paused),
+                Err(error) => Event::Failed(error),
+            });
+        }
+        self.outbox.take().map_or(Poll::Pending, |event| Poll::Ready(Some(event)))
+    }
+}
+
+/// Events on their way to the reader. They are only ever sent while the reader polls the run, so
+/// sending needs to wake nobody.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Outbox(Arc<Mutex<VecDeque<Event>>>);
+
+impl Outbox {
+    pub(crate) fn send(&self, event: Event) {
+        lock(&self.0).push_back(event);
+    }
+
+    fn take(&self) -> Option<Event> {
+        lock(&self.0).pop_front()
+    }
+
+    /// Waits until the reader has had every event and asks for more.
+    pub(super) async fn drained(&self) {
+        let poll = |_: &mut Context| {
+            if lock(&self.0).is_empty() { Poll::Ready(()) } else { Poll::Pending }
+        };
+        std::future::poll_fn(poll).await;
+    }
+}

@@ -1,0 +1,302 @@
+//! From a file's entries to agents, with each mistake found at its line.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use depute_core::machine::MAX_DEPTH;
+use depute_core::suggest;
+use indexmap::IndexMap;
+use serde_json::Value;
+
+use super::TeamFile;
+use super::format::{AgentEntry, ContextEntry, LinkEntry, ToolEntry};
+use super::settings::seconds;
+use super::syntax::{At, Mistake, Short};
+use crate::agent::{Team, handoff_tool};
+use crate::model::presets::PRESETS;
+use crate::tool::no_parameters;
+use crate::{Agent, AgentBuilder, Command, ContextMode, History, Model, Schema, Skill, Tool};
+
+struct Assembly<'a> {
+    source: &'a TeamFile,
+    folder: PathBuf,
+    model: Model,
+    tools: IndexMap<&'a str, Tool>,
+    built: HashMap<&'a str, Agent>,
+    /// The agents that are being built, each the delegator of the next.
+    chain: Vec<&'a str>,
+}
+
+pub(super) fn team(source: &TeamFile) -> Result<Agent, Mistake> {
+    let unplaced = |message: String| Mistake { place: None, message };
+    let path = std::path::absolute(&source.path).map_err(|error| unplaced(error.to_string()))?;
+    let mut assembly = Assembly {
+        source,
+        folder: path.parent().unwrap_or(&path).into(),
+        model: source.shared_model()?,
+        tools: source.tools.iter().map(|tool| (tool.name(), tool.clone())).collect(),
+        built: HashMap::new(),
+        chain: Vec::new(),
+    };
+    for (name, entry) in source.file.tools.iter().flatten() {
+        let tool = assembly.tool(name, entry)?;
+        if assembly.tools.insert(name, tool).is_some() {
+            return Err(
+                name.mistake(format!("the program has a tool `{}` too; remove one", **name))
+            );
+        }
+    }
+    let agents = source.file.agents.keys().map(|name| assembly.agent(name));
+    let agents = agents.collect::<Result<Vec<_>, _>>()?;
+    let lead =
+        agents.first().ok_or_else(|| unplaced("`agents` is empty; add at least one".into()))?;
+    let team: Team = agents.iter().map(|a| (a.member().name.clone(), a.member().clone())).collect();
+    Ok(Agent::leading(lead.member().clone(), Arc::new(team)))
+}
+
+impl<'a> Assembly<'a> {
+    fn tool(&self, name: &At<String>, entry: &ToolEntry) -> Result<Tool, Mistake> {
+        let mut schema = entry
+            .parameters
+            .as_ref()
+            .map_or_else(no_parameters, |map| Value::from((**map).clone()));
+        if let Some(parameters) = &entry.parameters {
+            if parameters.is_empty() {
+                schema = no_parameters();
+            }
+            check_required(&schema).map_err(|fault| parameters.mistake(fault))?;
+        }
+        let schema = Schema::new(schema);
+        let mut tool = match &entry.command {
+            Some(words) => Tool::command(name, schema, self.command(words, entry)?),
+            None => Tool::external(name, schema),
+        };
+        tool = tool.description(entry.description.as_deref().unwrap_or_default().trim());
+        if entry.approval {
+            tool = tool.approval();
+        }
+        if entry.idempotent == Some(true) {
+            tool = tool.idempotent();
+        }
+        if let Some(limit) = &entry.timeout {
+            tool = tool.timeout(seconds(limit)?);
+        }
+        tool.check().map_err(|fault| {
+            let message = format!("tool `{}`: {fault}", **name);
+            match &entry.parameters {
+                Some(parameters) if depute_core::spec::is_tool_name(name) => {
+                    parameters.mistake(message)
+                }
+                _ => name.mistake(message),
+            }
+        })?;
+        Ok(tool)
+    }
+
+    fn command(&self, words: &At<Vec<String>>, entry: &ToolEntry) -> Result<Command, Mistake> {
+        let (program, arguments) =
+            words.split_first().ok_or_else(|| words.mistake("`command` is empty"))?;
+        let mut command = Command::new(program).args(arguments).folder(&self.folder);
+        for variable in entry.env.iter().flatten() {
+            if self.holds_a_key(variable) {
+                return Err(
+                    variable.mistake("this variable holds a provider's key, which no command gets")
+                );
+            }
+            command = command.pass_env(variable.as_str());
+        }
+        command.locate().map_err(|fault| words.mistake(fault))?;
+        Ok(command)
+    }
+
+    fn holds_a_key(&self, variable: &str) -> bool {
+        let file = &self.source.file;
+        let models = file.agents.values().flatten().flat_map(|agent| {
+            let stages = [&agent.planning, &agent.tool_calling, &agent.final_response];
+            stages
+                .into_iter()
+                .flatten()
+                .map(|stage| stage.settings().model)
+                .chain([agent.settings().model])
+        });
+        let mut named =
+            models.flatten().chain(&file.model).map(|model| model.api_key_env.as_deref());
+        named.any(|name| name == Some(variable))
+            || PRESETS.iter().any(|p| p.key_variable == variable)
+    }
+
+    fn agent(&mut self, name: &'a At<String>) -> Result<Agent, Mistake> {
+        if let Some(agent) = self.built.get(name.as_str()) {
+            return Ok(agent.clone());
+        }
+        let empty = AgentEntry::default();
+        let entry = self.source.file.agents.get(name.as_str()).and_then(Option::as_ref);
+        let mut builder = self.describe(name, entry.unwrap_or(&empty))?;
+        if let Some(entry) = entry {
+            self.chain.push(name);
+            builder = self.equip(builder, entry)?;
+            self.chain.pop();
+        }
+        let agent = builder.build().map_err(|error| name.mistake(error.to_string()))?;
+        self.built.insert(name, agent.clone());
+        Ok(agent)
+    }
+
+    /// All of an agent but its tools.
+    fn describe(&self, name: &At<String>, entry: &AgentEntry) -> Result<AgentBuilder, Mistake> {
+        let (view, inherits) =
+            (entry.settings(), entry.inherit.as_ref().filter(|inherit| ***inherit));
+        let settings = self.source.settings(&view)?;
+        let is_lead = self.source.agent_names().next() == Some(name);
+        let model = match inherits {
+            Some(inherit) if is_lead => {
+                return Err(inherit.mistake("the lead has no agent to inherit from"));
+            }
+            Some(_) => Model::inherit(),
+            None if self.model.is_inherited() && view.model.is_none() && is_lead => {
+                let fix = "add `model: PROVIDER:NAME` at the top of the file";
+                return Err(name.mistake(format!("agent `{}` has no model; {fix}", **name)));
+            }
+            None => self.model.clone(),
+        };
+        let text = |text: &Option<String>| text.clone().unwrap_or_default();
+        let mut builder = Agent::builder(name, model)
+            .settings(settings)
+            .description(text(&entry.description).trim())
+            .instructions(text(&entry.instructions))
+            .backstory(text(&entry.backstory))
+            .goal(text(&entry.goal))
+            .skip_planning_if_no_tools(entry.skip_planning_if_no_tools == Some(true))
+            .context(match entry.context {
+                None | Some(ContextEntry::None) => ContextMode::None,
+                Some(ContextEntry::Optional) => ContextMode::Optional,
+                Some(ContextEntry::Required) => ContextMode::Required,
+            })
+            .history(match (entry.history, entry.trim_last_user) {
+                (Some(true), Some(true)) => History::TrimLastUser,
+                (Some(true), _) => History::Full,
+                _ => History::None,
+            });
+        let setters =
+            [AgentBuilder::planning, AgentBuilder::tool_calling, AgentBuilder::final_response];
+        for (stage, set) in
+            [&entry.planning, &entry.tool_calling, &entry.final_response].iter().zip(setters)
+        {
+            if let Some(stage) = stage {
+                builder = set(builder, self.source.settings(&stage.settings())?);
+            }
+        }
+        if entry.orchestrator == Some(true) {
+            builder = builder.orchestrator();
+        }
+        if let Some(text) = &entry.task_placeholder {
+            builder = builder.task_placeholder(text);
+        }
+        if let Some(turns) = &entry.max_turns {
+            builder = builder.max_turns(positive(turns)?);
+        }
+        if let Some(calls) = &entry.parallel {
+            builder = builder.parallel(positive(calls)? as usize);
+        }
+        if let Some(output) = &entry.output {
+            let schema = Schema::new((**output).clone().into());
+            let checked = schema.compile().and_then(|()| check_required(schema.value()));
+            checked.map_err(|fault| output.mistake(format!("`output`: {fault}")))?;
+            builder = builder.output_schema(schema);
+        }
+        Ok(builder)
+    }
+
+    fn equip(
+        &mut self,
+        mut builder: AgentBuilder,
+        entry: &'a AgentEntry,
+    ) -> Result<AgentBuilder, Mistake> {
+        for name in entry.tools.iter().flatten() {
+            let tool = self.tools.get(name.as_str()).ok_or_else(|| {
+                let fix = suggest(name, self.tools.keys().copied());
+                name.mistake(format!("unknown tool `{}`; {fix}", **name))
+            })?;
+            builder = builder.tool(tool.clone());
+        }
+        for link in entry.delegates.iter().flatten() {
+            let (name, _) = self.find(link)?;
+            if let Some(start) = self.chain.iter().position(|other| *other == name.as_str()) {
+                let cycle = format!("{} -> {}", self.chain[start..].join(" -> "), **name);
+                return Err(link.mistake(format!(
+                    "delegation goes in a cycle ({cycle}); use `handoffs` to go back"
+                )));
+            }
+            if self.chain.len() > MAX_DEPTH as usize {
+                return Err(link.mistake(format!("delegation may go {MAX_DEPTH} levels deep")));
+            }
+            let tool = self.agent(name)?.as_tool();
+            builder = builder.tool(offer(tool, link, entry.orchestrator == Some(true))?);
+        }
+        for link in entry.handoffs.iter().flatten() {
+            let (name, target) = self.find(link)?;
+            let description =
+                target.and_then(|target| target.description.as_deref()).unwrap_or_default();
+            builder = builder.tool(offer(
+                handoff_tool(name, None).description(description.trim()),
+                link,
+                false,
+            )?);
+        }
+        for path in entry.skills.iter().flatten() {
+            let skills = Skill::load_all(self.folder.join(path.as_str()));
+            builder = builder.skills(skills.map_err(|error| path.mistake(error.to_string()))?);
+        }
+        Ok(builder)
+    }
+
+    fn find(
+        &self,
+        link: &At<Short<LinkEntry>>,
+    ) -> Result<(&'a At<String>, Option<&'a AgentEntry>), Mistake> {
+        let found = self.source.file.agents.get_key_value(link.agent.as_str());
+        found.map(|(name, entry)| (name, entry.as_ref())).ok_or_else(|| {
+            let fix = suggest(&link.agent, self.source.agent_names());
+            link.mistake(format!("unknown agent `{}`; {fix}", link.agent))
+        })
+    }
+}
+
+fn offer(
+    mut tool: Tool,
+    link: &At<Short<LinkEntry>>,
+    is_specialist: bool,
+) -> Result<Tool, Mistake> {
+    if let Some(alias) = &link.alias {
+        tool = tool.alias(alias);
+    }
+    if let Some(description) = &link.description {
+        tool = tool.description(description.trim());
+    }
+    if tool.spec().description.is_empty() && !is_specialist {
+        let agent = &link.agent;
+        return Err(link.mistake(format!(
+            "`{agent}` has no `description`; give it one that says when to use it"
+        )));
+    }
+    Ok(if link.approval { tool.approval() } else { tool })
+}
+
+fn positive(value: &At<u32>) -> Result<u32, Mistake> {
+    Some(**value).filter(|value| *value > 0).ok_or_else(|| value.mistake("this must be at least 1"))
+}
+
+/// JSON Schema allows a required name that is not a property, but in a team file it is a typo.
+fn check_required(schema: &Value) -> Result<(), String> {
+    let Some(properties) = schema["properties"].as_object() else { return Ok(()) };
+    let mut required =
+        schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    match required.find(|name| !properties.contains_key(*name)) {
+        Some(name) => {
+            let fix = suggest(name, properties.keys().map(String::as_str));
+            Err(format!("required mismatch: `{name}` is not one of the properties; {fix}"))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,209 @@
+//! Programs as tools.
+
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::Duration;
+
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::{Child, ChildStdin};
+
+use crate::{Arguments, CallId};
+
+const MAX_OUTPUT: usize = 16 << 20;
+const KEPT_OF_ERRORS: usize = 16 << 10;
+/// How long a program's output may stay open after it has ended, held by something that it started.
+const LINGER: Duration = Duration::from_secs(1);
+/// All of our environment that a program gets unasked. Any other variable might be a key.
+const INHERITED: [&str; 24] = [
+    "APPDATA",
+    "COMSPEC",
+    "HOME",
+    "LANG",
+    "LC_ALL",
+    "LC_CTYPE",
+    "LD_LIBRARY_PATH",
+    "LOCALAPPDATA",
+    "LOGNAME",
+    "PATH",
+    "PATHEXT",
+    "PYENV_ROOT",
+    "PYENV_VERSION",
+    "SHELL",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "SYSTEMROOT",
+    "TEMP",
+    "TMP",
+    "TMPDIR",
+    "TZ",
+    "USER",
+    "USERPROFILE",
+    "VIRTUAL_ENV",
+];
+
+/// A program for [`Tool::command`](crate::Tool::command). No shell is involved.
+///
+/// It gets the arguments as JSON on standard input, and `DEPUTE_CALL_ID` in an environment that
+/// holds little more than `PATH` and `HOME`. Its output is the result. A non-zero exit is an error
+/// result with what it wrote to standard error.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Command {
+    program: OsString,
+    arguments: Vec<OsString>,
+    folder: PathBuf,
+    passed: Vec<String>,
+}
+
+impl Command {
+    /// A program on the `PATH`, or a path from its folder.
+    pub fn new(program: impl Into<OsString>) -> Self {
+        Self {
+            program: program.into(),
+            arguments: Vec::new(),
+            folder: ".".into(),
+            passed: Vec::new(),
+        }
+    }
+
+    /// Adds fixed command-line arguments.
+    pub fn args(mut self, arguments: impl IntoIterator<Item = impl Into<OsString>>) -> Self {
+        self.arguments.extend(arguments.into_iter().map(Into::into));
+        self
+    }
+
+    /// The folder in which it runs. The default is the current one.
+    pub fn folder(self, folder: impl Into<PathBuf>) -> Self {
+        Self { folder: folder.into(), ..self }
+    }
+
+    /// Lets it see one more of this process's environment variables.
+    pub fn pass_env(mut self, name: impl Into<String>) -> Self {
+        self.passed.push(name.into());
+        self
+    }
+
+    /// The program's full path.
+    pub(crate) fn locate(&self) -> Result<PathBuf, String> {
+        let folder = std::path::absolute(&self.folder).map_err(|error| error.to_string())?;
+        which::which_in(&self.program, std::env::var_os("PATH"), &folder).map_err(|_| {
+            let name = self.program.display();
+            let is_bare = Path::new(&self.program).components().count() == 1;
+            match (folder.join(&self.program).is_file(), is_bare) {
+                (true, true) => format!("`{name}` is not on the PATH; for the file in this folder, write `./{name}`"),
+                (true, false) => format!("`{name}` is not executable; run `chmod +x {name}`, or put its interpreter first"),
+                (false, _) if name.to_string().contains(' ') => format!("cannot find `{name}`; no shell is involved, so give the program and each argument as its own item"),
+                (false, _) => format!("cannot find the program `{name}`"),
+            }
+        })
+    }
+
+    pub(super) async fn run(
+        &self,
+        arguments: &Arguments,
+        call: Option<CallId>,
+    ) -> Result<String, String> {
+        let name = self.program.display();
+        let mut group = self.spawn(call)?;
+        let child = &mut group.0;
+        let (input, out, err) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (mut output, mut errors) = (Vec::new(), Vec::new());
+        let status = {
+            let mut pipes = std::pin::pin!(async {
+                let (output, errors) =
+                    (read_output(out, &mut output), read_errors(err, &mut errors));
+                tokio::try_join!(feed(input, arguments), output, errors)
+            });
+            tokio::select! {
+                read = &mut pipes => {
+                    read?;
+                    child.wait().await
+                }
+                status = child.wait() => {
+                    tokio::time::timeout(LINGER, pipes).await.ok().transpose()?;
+                    status
+                }
+            }
+        };
+        match status.map_err(|error| format!("`{name}` was lost: {error}"))? {
+            status if status.success() => Ok(String::from_utf8_lossy(&output).into_owned()),
+            status => {
+                let said = if errors.trim_ascii().is_empty() { &output } else { &errors };
+                let said =
+                    String::from_utf8_lossy(&said[said.len().saturating_sub(KEPT_OF_ERRORS)..]);
+                Err(format!("`{name}` failed ({status}): {}", said.trim()))
+            }
+        }
+    }
+
+    fn spawn(&self, call: Option<CallId>) -> Result<Group, String> {
+        let mut command = tokio::process::Command::new(self.locate()?);
+        let names = INHERITED.into_iter().chain(self.passed.iter().map(String::as_str));
+        let variables = names.filter_map(|name| Some((OsStr::new(name), std::env::var_os(name)?)));
+        command.args(&self.arguments).current_dir(&self.folder).env_clear().envs(variables);
+        command.envs(call.map(|id| ("DEPUTE_CALL_ID", id.to_string())));
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true);
+        #[cfg(unix)]
+        command.process_group(0);
+        command.spawn().map(Group).map_err(|error| {
+            let name = self.program.display();
+            format!("`{name}` could not start: {error}; a script needs a valid `#!` line that ends in LF")
+        })
+    }
+}
+
+/// A running program. If it is dropped before it has ended, all that it started is killed with it.
+struct Group(Child);
+
+#[cfg(unix)]
+impl Drop for Group {
+    fn drop(&mut self) {
+        use rustix::process::{Pid, Signal, kill_process_group};
+        if let Some(leader) = self.0.id().and_then(|id| Pid::from_raw(id as i32)) {
+            let _ = kill_process_group(leader, Signal::KILL);
+        }
+    }
+}
+
+async fn feed(pipe: Option<ChildStdin>, arguments: &Arguments) -> Result<(), String> {
+    if let Some(mut pipe) = pipe {
+        // A program need not read its input.
+        let _ = pipe.write_all(format!("{arguments}\n").as_bytes()).await;
+    }
+    Ok(())
+}
+
+async fn read_output(
+    pipe: Option<impl AsyncRead + Unpin>,
+    output: &mut Vec<u8>,
+) -> Result<(), String> {
+    let Some(mut pipe) = pipe else { return Ok(()) };
+    while pipe.read_buf(output).await.map_err(|error| error.to_string())? > 0 {
+        if output.len() > MAX_OUTPUT {
+            return Err(format!(
+                "the program was stopped: its output is over {} MiB",
+                MAX_OUTPUT >> 20
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Keeps the end, which is where programs say what went wrong.
+async fn read_errors(
+    pipe: Option<impl AsyncRead + Unpin>,
+    errors: &mut Vec<u8>,
+) -> Result<(), String> {
+    let Some(mut pipe) = pipe else { return Ok(()) };
+    while pipe.read_buf(errors).await.map_err(|error| error.to_string())? > 0 {
+        if errors.len() > 4 * KEPT_OF_ERRORS {
+            errors.drain(..errors.len() - KEPT_OF_ERRORS);
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,358 @@
+//! Tools: what a model can call.
+
+mod command;
+pub mod macro_support;
+mod signature;
+
+use std::any::Any;
+use std::fmt::{self, Display};
+use std::future::ready;
+use std::sync::Arc;
+use std::time::Duration;
+
+use depute_core::spec::{Approval, is_tool_name};
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+pub use command::Command;
+use signature::Signature;
+
+use crate::context::Need;
+use crate::run::{caught, new_run_id};
+use crate::{
+    Agent, AgentPath, Arguments, CallId, Content, Context, Deps, FrameId, Schema, ToolKind,
+    ToolResult, ToolSpec,
+};
+
+const TIMEOUT: Duration = Duration::from_secs(120);
+
+type Handler = dyn Fn(&Arguments, Context) -> BoxFuture<'static, ToolResult> + Send + Sync;
+
+/// Something that a model can call. [`#[tool]`](macro@crate::tool) makes one from a function.
+///
+/// Arguments are validated against the schema first. A tool's error, panic or time-out goes back to
+/// the model as an error result. A returned string is shown as it is, and any other value as JSON.
+///
+/// ```
+/// use depute::{Tool, json, serde_json::Value};
+///
+/// let schema = json!({"type": "object", "properties": {"city": {"type": "string"}}});
+/// let weather = Tool::new("weather", schema, |arguments: Value, _context| async move {
+///     Ok::<_, String>(format!("It rains in {}.", arguments["city"]))
+/// })
+/// .description("Tell the weather in a city.");
+/// assert_eq!(weather.name(), "weather");
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct Tool(Arc<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    spec: ToolSpec,
+    handler: Option<Arc<Handler>>,
+    /// The agent behind a delegation or a handoff.
+    agent: Option<Agent>,
+    timeout: Duration,
+    needs: Vec<Need>,
+    /// The parameters of the function behind it, where a macro has seen them.
+    signature: Option<Signature>,
+    strict: bool,
+    /// We made the schema, so it is valid and can be compiled when it is first needed.
+    is_generated: bool,
+}
+
+impl Tool {
+    /// A tool that runs an async function.
+    pub fn new<A, F, T, E>(
+        name: &str,
+        schema: impl Into<Schema>,
+        handler: impl Fn(A, Context) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        A: DeserializeOwned,
+        F: Future<Output = Result<T, E>> + Send + 'static,
+        T: Serialize + 'static,
+        E: Display + 'static,
+    {
+        let handler = move |arguments: &Arguments, context| match arguments.to() {
+            Ok(arguments) => handler(arguments, context).map(to_result).boxed(),
+            Err(error) => {
+                ready(ToolResult::error(format_args!("invalid arguments: {error}"))).boxed()
+            }
+        };
+        Self::declare(name, schema.into(), ToolKind::Function)
+            .change(|tool| tool.handler = Some(Arc::new(handler)))
+    }
+
+    /// A tool that runs a plain function on a thread of its own, so that it stalls no other run.
+    pub fn blocking<A, T, E>(
+        name: &str,
+        schema: impl Into<Schema>,
+        handler: impl Fn(A, Context) -> Result<T, E> + Send + Sync + 'static,
+    ) -> Self
+    where
+        A: DeserializeOwned + Send + 'static,
+        T: Serialize + 'static,
+        E: Display,
+    {
+        let handler = Arc::new(handler);
+        Self::new(name, schema, move |arguments: A, context| {
+            let handler = handler.clone();
+            let work = tokio::task::spawn_blocking(move || to_result(handler(arguments, context)));
+            work.map(|ended| match ended.map_err(|error| error.try_into_panic()) {
+                Ok(result) => Ok(result),
+                Err(Ok(panic)) => std::panic::resume_unwind(panic),
+                Err(Err(cancelled)) => Err(cancelled),
+            })
+        })
+    }
+
+    /// A tool that runs a program.
+    pub fn command(name: &str, schema: impl Into<Schema>, command: Command) -> Self {
+        let command = Arc::new(command);
+        let handler = move |arguments: &Arguments, context: Context| {
+            let (command, arguments) = (command.clone(), arguments.clone());
+            async move { to_result(command.run(&arguments, context.call).await) }.boxed()
+        };
+        Self::declare(name, schema.into(), ToolKind::Function)
+            .change(|tool| tool.handler = Some(Arc::new(handler)))
+    }
+
+    /// A tool that the caller runs: a call to it pauses the run until its result is supplied.
+    pub fn external(name: &str, schema: impl Into<Schema>) -> Self {
+        Self::declare(name, schema.into(), ToolKind::External)
+    }
+
+    /// Reads the definition of an [external](Tool::external) tool in the format of Chat
+    /// Completions, Responses or Anthropic.
+    pub fn from_definition(definition: &Value) -> Self {
+        let definition = definition.get("function").unwrap_or(definition);
+        let schema = definition.get("parameters").or(definition.get("input_schema")).cloned();
+        Self::external(
+            definition["name"].as_str().unwrap_or_default(),
+            schema.unwrap_or_else(no_parameters),
+        )
+        .description(definition["description"].as_str().unwrap_or_default())
+    }
+
+    pub(crate) fn for_agent(
+        name: &str,
+        schema: Value,
+        kind: ToolKind,
+        agent: Option<&Agent>,
+    ) -> Self {
+        Self::declare(name, schema.into(), kind).change(|tool| {
+            (tool.agent, tool.is_generated) = (agent.cloned(), true);
+        })
+    }
+
+    fn declare(name: &str, parameters: Schema, kind: ToolKind) -> Self {
+        let (name, description, approval) = (name.into(), String::new(), Approval::Never);
+        Self(Arc::new(Inner {
+            spec: ToolSpec { name, description, parameters, kind, approval, idempotent: false },
+            handler: None,
+            agent: None,
+            timeout: TIMEOUT,
+            needs: Vec::new(),
+            signature: None,
+            strict: false,
+            is_generated: false,
+        }))
+    }
+
+    fn change(mut self, change: impl FnOnce(&mut Inner)) -> Self {
+        change(Arc::make_mut(&mut self.0));
+        self
+    }
+
+    /// Offers it under another name.
+    pub fn alias(self, name: &str) -> Self {
+        self.change(|tool| tool.spec.name = name.into())
+    }
+
+    /// Tells the model what it is for.
+    pub fn description(self, text: impl Into<String>) -> Self {
+        self.change(|tool| tool.spec.description = text.into())
+    }
+
+    /// Replaces the schema. For a function, `required` must name exactly the parameters that have
+    /// no default.
+    pub fn schema(self, schema: impl Into<Schema>) -> Self {
+        self.change(|tool| (tool.spec.parameters, tool.is_generated) = (schema.into(), false))
+    }
+
+    /// Also requires the schema's `properties` to be exactly the function's parameters.
+    pub fn strict(self) -> Self {
+        self.change(|tool| tool.strict = true)
+    }
+
+    /// Makes every call wait for a person.
+    pub fn approval(self) -> Self {
+        self.change(|tool| tool.spec.approval = Approval::Always)
+    }
+
+    /// Makes a call wait for a person if its arguments meet a rule, or if the rule cannot tell.
+    pub fn approval_when<A: DeserializeOwned>(
+        self,
+        rule: impl Fn(A) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        let is_needed = move |arguments: &Arguments| {
+            let decide = || arguments.to().map_or(true, &rule);
+            std::panic::catch_unwind(std::panic::AssertUnwindSafe(decide)).unwrap_or(true)
+        };
+        self.change(|tool| tool.spec.approval = Approval::When(Arc::new(is_needed)))
+    }
+
+    /// Says that running a call twice is harmless, so that one cut short by a crash runs again.
+    pub fn idempotent(self) -> Self {
+        self.change(|tool| tool.spec.idempotent = true)
+    }
+
+    /// How long a call may take. The default is 2 minutes. Sub-agents have no time limit.
+    pub fn timeout(self, limit: Duration) -> Self {
+        self.change(|tool| tool.timeout = limit)
+    }
+
+    /// Says that the tool reads a dependency of this type, so that a run without one does not start.
+    pub fn needs<T: Any>(self) -> Self {
+        self.change(|tool| tool.needs.push(Need::of::<T>()))
+    }
+
+    /// The name that the model calls.
+    pub fn name(&self) -> &str {
+        &self.0.spec.name
+    }
+
+    /// Its name, description, schema and kind.
+    pub fn spec(&self) -> &ToolSpec {
+        &self.0.spec
+    }
+
+    /// Whether some or all of its calls wait for a person.
+    pub fn asks_approval(&self) -> bool {
+        !matches!(self.0.spec.approval, Approval::Never)
+    }
+
+    /// Its definition for OpenAI's Chat Completions.
+    pub fn to_openai_chat(&self) -> Value {
+        json!({"type": "function", "function": self.definition("parameters")})
+    }
+
+    /// Its definition for OpenAI's Responses.
+    pub fn to_openai(&self) -> Value {
+        let mut definition = self.definition("parameters");
+        definition["type"] = "function".into();
+        definition
+    }
+
+    /// Its definition for Anthropic's Messages.
+    pub fn to_anthropic(&self) -> Value {
+        self.definition("input_schema")
+    }
+
+    fn definition(&self, schema_field: &str) -> Value {
+        let ToolSpec { name, description, parameters, .. } = self.spec();
+        json!({"name": name, "description": description, schema_field: parameters.value()})
+    }
+
+    /// Validates arguments and runs the tool outside any run, with no hook and no approval.
+    pub async fn call(&self, arguments: impl Serialize, deps: Deps) -> ToolResult {
+        let checked = Arguments::new(arguments).and_then(|arguments| {
+            self.0.spec.parameters.check(arguments.as_str()).map(|()| arguments)
+        });
+        let (arguments, run) = match (checked, new_run_id()) {
+            (Ok(arguments), Ok(run)) => (arguments, run),
+            (Err(fault), _) => {
+                return ToolResult::error(format_args!("invalid arguments: {fault}"));
+            }
+            (_, Err(failure)) => return ToolResult::error(failure),
+        };
+        let agent = AgentPath::new(None, &"".into(), FrameId::ROOT);
+        let call = Some(CallId { run, frame: FrameId::ROOT, number: 0 });
+        self.run(&arguments, Context { run, agent, turn: 0, call, deps }).await
+    }
+
+    pub(crate) async fn run(&self, arguments: &Arguments, context: Context) -> ToolResult {
+        let (name, limit) = (self.name(), self.0.timeout);
+        let Some(handler) = &self.0.handler else {
+            return ToolResult::error(format_args!("`{name}` has no function to run"));
+        };
+        let work = caught(async { handler(arguments, context).await });
+        match tokio::time::timeout(limit, work).await {
+            Ok(Ok(result)) => result,
+            Ok(Err(panic)) => ToolResult::error(format_args!("`{name}` panicked: {panic}")),
+            Err(_) => ToolResult::error(format_args!(
+                "`{name}` timed out after {limit:?}, and may or may not have taken effect"
+            )),
+        }
+    }
+
+    pub(crate) fn agent(&self) -> Option<&Agent> {
+        self.0.agent.as_ref()
+    }
+
+    pub(crate) fn needed(&self) -> &[Need] {
+        &self.0.needs
+    }
+
+    /// Finds the mistakes that a provider or a call would otherwise find later.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let Inner { spec, signature, strict, is_generated, timeout, .. } = &*self.0;
+        if !is_tool_name(&spec.name) {
+            return Err("its name must be 1 to 64 letters, digits, `_` or `-`".into());
+        }
+        if timeout.is_zero() {
+            return Err("its `timeout` must be above 0".into());
+        }
+        if !is_generated {
+            spec.parameters.compile().map_err(|fault| format!("its parameters are {fault}"))?;
+            if spec.parameters.value()["type"] != "object" {
+                return Err("its parameters must be a schema with `type: object`".into());
+            }
+            if let Some(signature) = signature {
+                signature.check(spec.parameters.value(), *strict)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn no_parameters() -> Value {
+    json!({"type": "object", "properties": {}})
+}
+
+fn to_result<T: Serialize + 'static>(returned: Result<T, impl Display>) -> ToolResult {
+    fn take<U: 'static>(value: &mut dyn Any) -> Option<U> {
+        value.downcast_mut::<Option<U>>()?.take()
+    }
+    let mut value = match returned {
+        Ok(value) => Some(value),
+        Err(error) => return ToolResult::error(format_args!("{error:#}")),
+    };
+    let ready = take::<String>(&mut value).map(ToolResult::from);
+    let ready = ready.or_else(|| take::<Content>(&mut value).map(ToolResult::from));
+    let ready = ready.or_else(|| take::<()>(&mut value).map(|()| "Done.".into()));
+    ready.or_else(|| take(&mut value)).unwrap_or_else(|| match serde_json::to_string(&value) {
+        Ok(json) => serde_json::from_str::<String>(&json).unwrap_or(json).into(),
+        Err(error) => {
+            ToolResult::error(format_args!("the tool ran, but its result is not JSON: {error}"))
+        }
+    })
+}
+
+/// `#[tool]` turns a function into one that returns its tool, so its name alone will do.
+impl<F: FnOnce() -> Tool> From<F> for Tool {
+    fn from(make: F) -> Self {
+        make()
+    }
+}
+
+impl fmt::Debug for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.spec.fmt(f)
+    }
+}
