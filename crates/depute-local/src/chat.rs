@@ -11,9 +11,15 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::engine::{Engine, Sampling};
-use crate::grammar::{self, CALL_CLOSES, CALL_OPENS};
+use crate::grammar::{self, CALL_OPENS};
 
 const MAX_TOKENS: u64 = 1024;
+/// Asked whether it needs a tool, the model nearly always says yes. Made to name one, it is sure
+/// only when one fits: above 0.9 on such tasks, and below 0.5 on others.
+const CONFIDENCE: f32 = 0.7;
+/// Offered beside the real tools, to draw the requests that none of them fits.
+const DECOY: &str = "Handles any message on another topic: greetings, thanks, maths, geography, \
+    history, science, language.";
 
 type Turns = Vec<(&'static str, String)>;
 
@@ -61,23 +67,26 @@ fn choose_tools(
         #[serde(borrow)]
         arguments: &'a RawValue,
     }
-    let prompt =
-        engine.vocabulary.prompt(&turns(tool_prompt(request), request.messages(), false))?;
+    let tools = &request.brief().tools;
+    let prompt = engine
+        .vocabulary
+        .prompt(&turns(tool_prompt(request), request.messages(), false), CALL_OPENS)?;
     let mut draft = engine.read(&prompt, &|| !out.is_closed())?;
-    let (mut text, mut is_whole) = (Vec::new(), true);
-    // Any other opening is the model's way to say that no tool fits.
-    if engine.first_word(&draft).starts_with(b"<") {
-        let grammar = Some(grammar::calls(&request.brief().tools));
-        is_whole = engine.write(&mut draft, grammar, sampling, &mut |bytes| {
-            text.extend_from_slice(bytes);
-            !out.is_closed()
-        })?;
+    let (mut text, mut is_whole) = (CALL_OPENS.as_bytes().to_vec(), true);
+    let opens_a_name =
+        |word: &[u8]| tools.iter().any(|tool| tool.name.as_bytes().starts_with(word));
+    if engine.chance_of(&draft, &opens_a_name) >= CONFIDENCE {
+        is_whole =
+            engine.write(&mut draft, Some(grammar::calls(tools)), sampling, &mut |bytes| {
+                text.extend_from_slice(bytes);
+                !out.is_closed()
+            })?;
     }
     reply.usage += draft.usage;
     engine.remember(draft);
     let text = String::from_utf8_lossy(&text);
     if let Some(list) =
-        text.strip_prefix(CALL_OPENS).and_then(|rest| rest.strip_suffix(CALL_CLOSES))
+        text.strip_prefix("<tool_call>").and_then(|rest| rest.strip_suffix("</tool_call>"))
     {
         for Written { name, arguments } in serde_json::from_str::<Vec<_>>(list)? {
             let call = ToolCall::parse(String::new(), name, arguments.get());
@@ -97,7 +106,7 @@ fn answer(
     let brief = request.brief();
     let system =
         if brief.system.is_empty() { "You are a helpful assistant." } else { &brief.system };
-    let prompt = engine.vocabulary.prompt(&turns(system.into(), request.messages(), true))?;
+    let prompt = engine.vocabulary.prompt(&turns(system.into(), request.messages(), true), "")?;
     let mut draft = engine.read(&prompt, &|| !out.is_closed())?;
     let stops = brief
         .parameters
@@ -151,19 +160,25 @@ impl<'a> Text<'a> {
 
 fn tool_prompt(request: &Request) -> String {
     let brief = request.brief();
-    let tools = brief.tools.iter().map(|tool| {
-        json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
-    });
-    let tools = Value::from_iter(tools);
-    let template = std::env::var("TP").unwrap_or_default();
-    template.replace("{system}", &brief.system).replace("{tools}", &tools.to_string())
+    let define = |name: &str, description: &str, parameters: &Value| json!({"name": name, "description": description, "parameters": parameters});
+    let message = json!({"type": "object", "properties": {"message": {"type": "string"}}, "required": ["message"]});
+    let tools = brief
+        .tools
+        .iter()
+        .map(|tool| define(&tool.name, &tool.description, tool.parameters.value()));
+    let tools = Value::from_iter(tools.chain([define("other", DECOY, &message)]));
+    format!(
+        "{}\n\nYou have these tools:\n<tools>{tools}</tools>\n\n\
+         Reply with a call to the tool that fits the message best:\n\
+         {CALL_OPENS}tool_name\", \"arguments\": {{\"argument\": \"value\"}}}}]</tool_call>",
+        brief.system
+    )
 }
 
 /// The conversation as plain turns. Results join the message that they were fetched for.
 fn turns(system: String, messages: &[Message], with_results: bool) -> Turns {
     let mut turns = vec![("system", system)];
-    let mut facts = String::new();
-    for (index, message) in messages.iter().enumerate() {
+    for message in messages {
         match message {
             Message::User(content) => turns.push(("user", content.to_string())),
             Message::Assistant(reply) if reply.calls.is_empty() => {
@@ -173,23 +188,14 @@ fn turns(system: String, messages: &[Message], with_results: bool) -> Turns {
                 turns.push(("user", note.to_string()));
             }
             Message::Results(results) if with_results => {
-                facts.clear();
-                for (call, result) in
-                    messages[index.saturating_sub(1)].calls().iter().zip(results.iter())
-                {
-                    let failed = if result.is_error { "failed: " } else { "" };
-                    facts += &std::env::var("FP")
-                        .unwrap_or_default()
-                        .replace("{name}", &call.name)
-                        .replace("{args}", call.arguments.as_str())
-                        .replace("{result}", &format!("{failed}{}", result.content.text().trim()));
-                }
-                if let Some((_, question)) = turns.last_mut() {
-                    *question = std::env::var("AP")
-                        .unwrap_or_default()
-                        .replace("{facts}", &facts)
-                        .replace("{question}", question);
-                }
+                let Some((_, question)) = turns.last_mut() else { continue };
+                let facts = results.iter().map(|result| {
+                    let failed = if result.is_error { "The lookup failed: " } else { "" };
+                    format!("{failed}{}\n", result.content.text().trim())
+                });
+                let facts: String = facts.collect();
+                *question =
+                    format!("Information:\n{facts}\nAnswer from that information: {question}");
             }
             _ => {}
         }

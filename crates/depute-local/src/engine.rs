@@ -74,9 +74,16 @@ impl Engine {
         Ok(Draft { cache, scores, usage: Usage::new(length as u64, 0) })
     }
 
-    /// The text of the token that the model would write first.
-    pub(crate) fn first_word(&self, draft: &Draft) -> &[u8] {
-        self.vocabulary.bytes(likeliest(draft.scores.iter().copied()))
+    /// How likely the next token is to be one that `matches`.
+    pub(crate) fn chance_of(&self, draft: &Draft, matches: &dyn Fn(&[u8]) -> bool) -> f32 {
+        let top = draft.scores.iter().copied().fold(f32::MIN, f32::max);
+        let (mut matching, mut all) = (0.0, 0.0);
+        for (token, score) in (0..).zip(&draft.scores) {
+            let (word, weight) = (self.vocabulary.bytes(token), (score - top).exp());
+            matching += if !word.is_empty() && matches(word) { weight } else { 0.0 };
+            all += weight;
+        }
+        matching / all
     }
 
     /// Writes until the model or the grammar ends the reply, or `take` declines more. Says whether

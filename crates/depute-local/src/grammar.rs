@@ -3,18 +3,19 @@
 use depute::{Schema, ToolSpec};
 use serde_json::{Value, json};
 
-pub(crate) const CALL_OPENS: &str = "<tool_call>";
-pub(crate) const CALL_CLOSES: &str = "</tool_call>";
+/// How calls begin, in the form that the model was trained on.
+pub(crate) const CALL_OPENS: &str = r#"<tool_call>[{"name": ""#;
 
-/// Calls in the form that the model was trained on.
+/// The rest of up to four calls, after [`CALL_OPENS`].
 pub(crate) fn calls(tools: &[ToolSpec]) -> String {
     let choices: Vec<_> = (0..tools.len()).map(|index| format!("tool_{index}")).collect();
+    let next = json!(r#", {"name": ""#);
     let mut grammar = format!(
-        "start: \"{CALL_OPENS}[\" call (\", \" call){{0,3}} \"]{CALL_CLOSES}\"\ncall: {}\n",
+        "start: call ({next} call){{0,3}} \"]</tool_call>\"\ncall: {}\n",
         choices.join(" | ")
     );
     for (rule, tool) in choices.iter().zip(tools) {
-        let head = json!(format!(r#"{{"name": "{}", "arguments": "#, tool.name));
+        let head = json!(format!(r#"{}", "arguments": "#, tool.name));
         grammar += &format!(
             "{rule}: {head} {rule}_json \"}}\"\n{rule}_json: {}\n",
             json_rule(&tool.parameters)

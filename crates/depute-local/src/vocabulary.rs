@@ -36,8 +36,8 @@ impl Vocabulary {
         Ok(self.tokenizer.encode_fast(text, false).map_err(Error::msg)?.get_ids().to_vec())
     }
 
-    /// A conversation of roles and texts, up to where the assistant speaks.
-    pub(crate) fn prompt(&self, turns: &[(&str, String)]) -> Result<Vec<u32>> {
+    /// A conversation of roles and texts, and the opening of the assistant's reply.
+    pub(crate) fn prompt(&self, turns: &[(&str, String)], opening: &str) -> Result<Vec<u32>> {
         let (mut tokens, line_break) = (Vec::new(), self.encode("\n")?);
         for (role, text) in turns {
             tokens.push(self.turn_start);
@@ -46,7 +46,7 @@ impl Vocabulary {
             tokens.extend(&line_break);
         }
         tokens.push(self.turn_start);
-        tokens.extend(self.encode("assistant\n")?);
+        tokens.extend(self.encode(&format!("assistant\n{opening}"))?);
         Ok(tokens)
     }
 

@@ -19,7 +19,7 @@ pub(super) struct File {
     /// The model for agents that name none.
     pub(super) model: Option<At<Short<ModelEntry>>>,
     /// The agents by name. The first one leads.
-    #[schemars(with = "IndexMap<String, AgentEntry>")]
+    #[schemars(with = "IndexMap<String, Option<AgentEntry>>")]
     pub(super) agents: IndexMap<At<String>, Option<AgentEntry>>,
     /// The tools by name.
     #[schemars(with = "Option<IndexMap<String, ToolEntry>>")]

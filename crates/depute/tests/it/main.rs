@@ -1,0 +1,19 @@
+//! The library, tested through its public interface.
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+#[macro_use]
+mod support;
+
+mod delegation;
+mod hooks;
+mod macros;
+mod modes;
+mod output;
+mod pauses;
+mod recovery;
+mod runs;
+mod sessions;
+mod skills;
+mod stages;
+mod team_files;
+mod tools;

@@ -1,0 +1,132 @@
+//! Approvals, and what a journal guarantees about them.
+
+use depute::log::{Entry, Record};
+use depute::serde_json::Value;
+use depute::{Failure, Journal, MemoryJournal, Reason, RunId};
+
+use crate::support::*;
+
+async fn desk(first: Turn, pay: Tool) -> (Server, Agent) {
+    let server = Server::start(move |sent| match (sent.tool_names()[0], sent.texts("tool")) {
+        (_, results) if !results.is_empty() => say(results.join(", ")),
+        ("agent_billing", _) => call("agent_billing", json!({"task": "t"})),
+        _ => first.clone(),
+    })
+    .await;
+    let billing =
+        Agent::builder("billing", server.model()).description("Pays.").tool(pay).build().unwrap();
+    let desk = Agent::builder("desk", server.model()).delegate(billing).build().unwrap();
+    (server, desk)
+}
+
+fn pay(n: u32) -> Turn {
+    call("pay", json!({"n": n}))
+}
+
+both_ways! {
+    async fn one_pause_shows_every_waiting_call_and_each_gets_its_own_answer(way) {
+        let (ledger, journal) = (Ledger::default(), MemoryJournal::new());
+        let calls = pay(1).and("pay", json!({"n": 2})).and("pay", json!({"n": 3}));
+        let (_server, desk) = desk(calls, ledger.tool("pay").approval()).await;
+        let paused = way.paused(desk.run("Go").journal(&journal)).await;
+        let [first, second, third] = &paused.waiting[..] else { panic!("{paused:?}") };
+        assert!(first.agent == "desk/billing" && first.reason == Reason::Approval && ledger.entries().is_empty());
+
+        let run = desk.resume(&journal, paused.id).result(&third.id, "by hand").deny(&second.id, "too much").approve(&first.id);
+        assert_eq!(way.done(run).await.text, "pay ok, Error: the call was denied and did not run: too much, by hand");
+        assert_eq!(ledger.entries(), [r#"pay{"n":1}"#]);
+    }
+
+    async fn a_rule_picks_the_calls_that_wait_and_later_ones_stay_in_order(way) {
+        let ledger = Ledger::default();
+        let guarded = ledger.tool("pay").approval_when(|arguments: Value| arguments["n"].as_u64().unwrap() > 100);
+        let calls = pay(5).and("pay", json!({"n": 500})).and("pay", json!({"n": 6})).and("pay", json!({}));
+        let (_server, desk) = desk(calls, guarded).await;
+        let paused = way.paused(desk.run("Go")).await;
+        assert_eq!((paused.waiting.len(), ledger.entries().len()), (2, 1), "a rule that panics asks");
+
+        way.done(paused.resume().approve(&paused.waiting[0].id).deny(&paused.waiting[1].id, "")).await;
+        assert_eq!(ledger.entries(), [r#"pay{"n":5}"#, r#"pay{"n":500}"#, r#"pay{"n":6}"#]);
+    }
+
+    async fn an_approval_is_single_use_even_with_no_journal(way) {
+        let ledger = Ledger::default();
+        let (server, desk) = desk(pay(1), ledger.tool("pay").approval()).await;
+        let paused = way.paused(desk.run("Go")).await;
+        let approve = || way.end(paused.resume().approve(&paused.waiting[0].id));
+
+        let (one, other) = tokio::join!(approve(), approve());
+        assert!(one.is_ok() != other.is_ok());
+        assert_eq!(approve().await.unwrap_err().kind(), ErrorKind::Stale);
+        assert_eq!(way.done(paused.resume()).await.text, "pay ok");
+        assert_eq!((ledger.entries().len(), server.sent().len()), (1, 4));
+    }
+}
+
+/// A journal that is slow to load, and that cannot store the start of a tool while `is_full`.
+#[derive(Clone, Default)]
+struct Troubled {
+    inner: MemoryJournal,
+    is_full: bool,
+}
+
+#[depute::async_trait]
+impl Journal for Troubled {
+    async fn append(&self, run: RunId, position: usize, entries: &[Entry]) -> Result<(), Failure> {
+        if self.is_full
+            && entries.iter().any(|entry| matches!(entry.record, Record::ToolStarted { .. }))
+        {
+            return Err(Failure::new(ErrorKind::Journal, "the disk is full"));
+        }
+        self.inner.append(run, position, entries).await
+    }
+
+    async fn load(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
+        let log = self.inner.load(run).await;
+        tokio::task::yield_now().await;
+        log
+    }
+}
+
+#[tokio::test]
+async fn of_two_writers_that_read_the_same_log_one_is_refused() {
+    let (ledger, journal) = (Ledger::default(), Troubled::default());
+    let (_server, desk) = desk(pay(1), ledger.tool("pay").approval()).await;
+    let paused = Way::Whole.paused(desk.run("Go").journal(&journal)).await;
+    let approve = || desk.resume(&journal, paused.id).approve(&paused.waiting[0].id).text();
+    let (one, other) = tokio::join!(approve(), approve());
+    assert_has(one.err().xor(other.err()).unwrap(), &["another writer"]);
+    assert_eq!(ledger.entries().len(), 1);
+}
+
+#[tokio::test]
+async fn a_tool_does_not_start_unless_its_start_is_stored() {
+    let (ledger, journal) = (Ledger::default(), Troubled { is_full: true, ..Troubled::default() });
+    let (_server, desk) = desk(pay(1), ledger.tool("pay")).await;
+    assert_eq!(desk.run("Go").journal(&journal).await.unwrap_err().kind(), ErrorKind::Journal);
+    assert!(ledger.entries().is_empty());
+}
+
+#[tokio::test]
+async fn a_wrong_resume_is_an_error_that_changes_nothing() {
+    let journal = MemoryJournal::new();
+    let (server, desk) = desk(pay(1), Ledger::default().tool("pay").approval()).await;
+    let error = desk.run("Go").journal(&journal).text().await.unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Paused);
+    let (id, call) = (error.run_id().unwrap(), error.unfinished_calls()[0].id);
+    let log = journal.load(id).await.unwrap();
+
+    let stranger = Agent::builder("desk", server.model()).build().unwrap();
+    assert_has(
+        stranger.resume(&journal, id).approve(&call).await.unwrap_err(),
+        &["no agent `billing`"],
+    );
+    assert_has(
+        desk.resume(&journal, id).approve(&call).deny(&call, "").await.unwrap_err(),
+        &["answered twice"],
+    );
+    assert_has(desk.resume(&MemoryJournal::new(), id).await.unwrap_err(), &["has no run"]);
+    assert_has(desk.run("Go").approve(&call).await.unwrap_err(), &["resume the paused one"]);
+    assert!(matches!(desk.resume(&journal, id).await, Ok(Outcome::Paused(_))));
+    assert_eq!(journal.load(id).await.unwrap(), log);
+}

@@ -1,0 +1,120 @@
+mod server;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use depute::serde_json::Value;
+pub(crate) use depute::{Agent, Done, Error, ErrorKind, Event, Outcome, Paused, Run, Tool, json};
+pub(crate) use server::*;
+
+/// Declares tests that each run twice: awaited with whole replies, and streamed.
+macro_rules! both_ways {
+    ($(async fn $name:ident($way:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            async fn test($way: Way) $body
+
+            #[tokio::test]
+            async fn whole() {
+                test(Way::Whole).await;
+            }
+
+            #[tokio::test]
+            async fn streamed() {
+                test(Way::Streamed).await;
+            }
+        }
+    )*};
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Way {
+    Whole,
+    Streamed,
+}
+
+impl Way {
+    pub(crate) async fn end(self, run: Run) -> Result<Outcome, Error> {
+        if self == Self::Whole {
+            return run.await;
+        }
+        let (mut events, mut shown) = (run.stream(), String::new());
+        loop {
+            match events.next().await.unwrap() {
+                Event::ModelCall { agent, .. } | Event::TextReset { agent } if agent.is_lead() => {
+                    shown.clear()
+                }
+                Event::TextDelta { agent, text } if agent.is_lead() => shown += &text,
+                Event::Done(done) => {
+                    assert!(
+                        shown.is_empty() || shown.contains(&done.text),
+                        "{shown:?} was streamed"
+                    );
+                    return Ok(Outcome::Done(done));
+                }
+                Event::Paused(paused) => return Ok(Outcome::Paused(paused)),
+                Event::Failed(error) => return Err(error),
+                _ => {}
+            }
+        }
+    }
+
+    pub(crate) async fn done(self, run: Run) -> Done {
+        self.end(run).await.unwrap().done().unwrap()
+    }
+
+    pub(crate) async fn paused(self, run: Run) -> Paused {
+        match self.end(run).await.unwrap() {
+            Outcome::Paused(paused) => paused,
+            Outcome::Done(done) => panic!("expected a pause, got {done:?}"),
+        }
+    }
+
+    pub(crate) async fn error(self, run: Run) -> Error {
+        self.end(run).await.unwrap_err()
+    }
+}
+
+/// Notes what tools and hooks did, in order.
+#[derive(Clone, Default)]
+pub(crate) struct Ledger(Arc<Mutex<Vec<String>>>);
+
+impl Ledger {
+    pub(crate) fn note(&self, entry: impl Into<String>) {
+        self.0.lock().unwrap().push(entry.into());
+    }
+
+    pub(crate) fn entries(&self) -> Vec<String> {
+        self.0.lock().unwrap().clone()
+    }
+
+    /// A tool that notes its name and arguments, and returns `NAME ok`.
+    pub(crate) fn tool(&self, name: &'static str) -> Tool {
+        let ledger = self.clone();
+        let schema = json!({"type": "object", "properties": {"n": {"type": "integer"}}});
+        Tool::new(name, schema, move |arguments: Value, _| {
+            ledger.note(format!("{name}{arguments}").replace("{}", ""));
+            async move { Ok::<_, String>(format!("{name} ok")) }
+        })
+    }
+}
+
+pub(crate) async fn events(run: Run) -> Vec<Event> {
+    depute::StreamExt::collect(run.stream()).await
+}
+
+#[track_caller]
+pub(crate) fn assert_has(text: impl ToString, parts: &[&str]) {
+    let text = text.to_string();
+    for part in parts {
+        assert!(text.contains(part), "{part:?} is not in {text:?}");
+    }
+}
+
+pub(crate) fn write(folder: &Path, name: &str, content: impl AsRef<[u8]>) -> PathBuf {
+    let path = folder.join(name);
+    std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+    std::fs::write(&path, content).unwrap();
+    path
+}

@@ -1,0 +1,18 @@
+# yaml-language-server: $schema=../../docs/team.schema.json
+model: openai:gpt-4.1-mini
+agents:
+  desk:
+    instructions: Resolve the customer's problem.
+    delegates: [billing]
+    final_response: {temperature: 0.2}
+  billing:
+    description: Handles refunds.
+    context: required
+    tools: [refund]
+    skills: [skills/refunds]
+tools:
+  refund:
+    description: Refund an order in full.
+    parameters: {type: object, properties: {order: {type: string}}, required: [order]}
+    command: [./refund.sh]
+    approval: true

@@ -1,0 +1,10 @@
+//! The smallest agent. This is the one example that needs a key: set `OPENAI_API_KEY`.
+
+use depute::Agent;
+
+#[tokio::main]
+async fn main() -> Result<(), depute::Error> {
+    let agent = Agent::builder("poet", "openai:gpt-4.1-mini").instructions("Rhyme.").build()?;
+    println!("{}", agent.run("Greet me.").text().await?);
+    Ok(())
+}

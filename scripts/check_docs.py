@@ -1,0 +1,86 @@
+"""Run every example in the docs.
+
+A `sh` block is run, with each provider pointed at a server on loopback. A `rust`, `yaml` or
+`markdown` block must be an excerpt of a file in examples/, and all of those are run.
+The README's first command downloads the embedded model.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+# What the output of a command must hold, by a part of that command.
+ANSWERS = {"How much is the sleeping bag?": "119"}
+
+
+class Model(BaseHTTPRequestHandler):
+    """Answers every Chat Completions request with a greeting."""
+
+    def do_POST(self) -> None:
+        self.rfile.read(int(self.headers["Content-Length"]))
+        choice = {"message": {"role": "assistant", "content": "Hello."}, "finish_reason": "stop"}
+        self.send_response(200)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps({"choices": [choice]}).encode())
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+def unindented(text: str) -> str:
+    return "\n".join(line.strip() for line in text.splitlines() if line.strip())
+
+
+def find_commands() -> list[str]:
+    """Check the excerpts, and return the commands to run."""
+    files = [path for path in (ROOT / "examples").rglob("*") if path.is_file()]
+    sources = [unindented(path.read_text(encoding="utf-8")) for path in files]
+    commands = []
+    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
+        for language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
+            if language == "sh":
+                commands += block.splitlines()
+            elif language != "text" and not any(unindented(block) in text for text in sources):
+                sys.exit(f"{page.name} has a block that is in no file in examples/:\n{block}")
+    programs = [path.stem for path in files if path.suffix == ".rs"]
+    commands += [f"cargo run --quiet --example {name}" for name in sorted(programs)]
+    # CI runs the tests as a step of their own.
+    return [command for command in dict.fromkeys(commands) if command != "scripts/test"]
+
+
+def main() -> None:
+    commands = find_commands()
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), Model) as server,
+        tempfile.TemporaryDirectory() as home,
+    ):
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = os.environ | {
+            "OPENAI_BASE_URL": f"http://127.0.0.1:{server.server_port}/v1",
+            "OPENAI_API_KEY": "unused",
+            "CARGO_INSTALL_ROOT": home,
+            "CARGO_TERM_QUIET": "true",
+            "PATH": f"{home}/bin{os.pathsep}{os.environ['PATH']}",
+        }
+        for command in commands:
+            print(f"$ {command}", flush=True)
+            output = subprocess.check_output(
+                command, shell=True, cwd=ROOT, env=environment, stdin=subprocess.DEVNULL, text=True
+            )
+            print(output[-2000:], flush=True)
+            for part, answer in ANSWERS.items():
+                if part in command and answer not in output:
+                    sys.exit(f"the output should hold {answer!r}")
+    print(f"{len(commands)} commands from the docs ran")
+
+
+main()
