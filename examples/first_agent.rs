@@ -1,4 +1,4 @@
-//! The smallest agent. This is the one example that needs a key: set `OPENAI_API_KEY`.
+//! The smallest agent. It needs `OPENAI_API_KEY`.
 
 use depute::Agent;
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-ALLOWED = {"bytes", "jsonschema", "serde", "serde_json", "strsim"}
+ALLOWED = {"base64", "bytes", "jsonschema", "serde", "serde_json", "strsim"}
 RUNTIME_OR_IO = re.compile(
     r"(tokio|async-|futures|smol|mio|socket2|hyper|reqwest|ureq|curl|rustls|native-tls|rustix"
     r"|rusqlite|sqlx|postgres|jiff|chrono).*|time|rand"

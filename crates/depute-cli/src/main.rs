@@ -2,8 +2,11 @@
 
 mod chat;
 mod check;
+mod dotenv;
+mod keyboard;
 mod progress;
 mod run;
+mod signals;
 mod terminal;
 
 use std::path::PathBuf;
@@ -33,6 +36,9 @@ enum TeamCommand {
         team: TeamOptions,
         /// What to ask; `-` reads it from standard input
         prompt: String,
+        /// Add an image or a PDF to the prompt
+        #[arg(long, value_name = "FILE")]
+        attach: Vec<PathBuf>,
         /// Print each event as a line of JSON
         #[arg(long)]
         json: bool,
@@ -111,13 +117,13 @@ fn start(cli: Cli) -> Result<Status, Error> {
             return terminal::print(&format!("{:#}", TeamFile::schema())).map(|()| Status::Done);
         }
     };
-    load_dotenv()?;
+    dotenv::load()?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(io_error)?;
     let status = runtime.block_on(async {
         match command {
-            TeamCommand::Run { team, prompt, json, options } => {
-                run::run(&team, prompt, json, options).await
+            TeamCommand::Run { team, prompt, attach, json, options } => {
+                run::run(&team, prompt, &attach, json, options).await
             }
             TeamCommand::Chat { team, options } => chat::chat(&team.load()?, options).await,
             TeamCommand::Check { team } => check::check(&team.open()?),
@@ -126,30 +132,6 @@ fn start(cli: Cli) -> Result<Status, Error> {
     // A model or a tool that was cancelled may still be busy on a thread.
     runtime.shutdown_background();
     status
-}
-
-/// Reads `.env` in the current folder. Variables that are already set win.
-fn load_dotenv() -> Result<(), Error> {
-    if !std::path::Path::new(".env").is_file() {
-        return Ok(());
-    }
-    let bytes = std::fs::read(".env")
-        .map_err(|error| Failure::setup(format!(".env cannot be read: {error}")))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    dotenvy::from_read(text.as_bytes()).map_err(|error| {
-        // The error quotes the line, which may hold a key.
-        let start = match &error {
-            dotenvy::Error::LineParse(quoted, _) => text.find(quoted.trim()),
-            _ => None,
-        };
-        let line = start
-            .map_or(String::new(), |start| format!(":{}", text[..start].matches('\n').count() + 1));
-        Failure::setup(format!(
-            ".env{line}: expected NAME=VALUE, with quotes around a value that has spaces"
-        ))
-        .into()
-    })
 }
 
 impl TeamOptions {
@@ -167,28 +149,4 @@ impl TeamOptions {
 
 fn io_error(error: std::io::Error) -> Error {
     Failure::new(ErrorKind::Unavailable, error.to_string()).into()
-}
-
-/// Completes when the user or the system asks us to stop. It listens from the moment of the call.
-fn interruption() -> Result<impl Future<Output = ()> + Send + 'static, Error> {
-    #[cfg(unix)]
-    {
-        use tokio::signal::unix::{SignalKind, signal};
-        let [interrupt, terminate, hangup] =
-            [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()]
-                .map(|kind| signal(kind).map_err(io_error));
-        let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
-        Ok(async move {
-            tokio::select! {
-                _ = interrupt.recv() => {}
-                _ = terminate.recv() => {}
-                _ = hangup.recv() => {}
-            }
-        })
-    }
-    #[cfg(windows)]
-    {
-        let mut interrupt = tokio::signal::windows::ctrl_c().map_err(io_error)?;
-        Ok(async move { interrupt.recv().await.unwrap_or_default() })
-    }
 }

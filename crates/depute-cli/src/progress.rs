@@ -66,6 +66,7 @@ impl Tree {
                 },
             ),
             Event::TextDelta { agent, text } => self.text(agent, text),
+            Event::ReasoningDelta { agent, .. } => self.status(agent, "reasoning"),
             Event::TextReset { agent } => {
                 let worker = self.worker(agent);
                 worker.line.clear();
@@ -98,7 +99,7 @@ impl Tree {
                     child.bar.finish_and_clear();
                 }
                 let mark = if *is_error { style("✗").red() } else { style("✓").green() };
-                self.entry(agent, mark, &format!("{name}: {}", one_line(&content.text())));
+                self.entry(agent, mark, &format!("{name}: {}", one_line(&content.to_string())));
             }
             _ => {}
         }
@@ -114,9 +115,13 @@ impl Tree {
     pub(crate) fn summarise(&self, usage: Usage) {
         if self.screen.is_some() {
             let (read, written, time) =
-                (usage.input_tokens, usage.output_tokens, self.started.elapsed());
+                (usage.input_tokens, usage.output_tokens, self.started.elapsed().as_secs_f64());
+            let cost = usage
+                .cost
+                .filter(|cost| *cost > 0.0)
+                .map_or(String::new(), |cost| format!(", ${cost:.4}"));
             note(
-                style(format!("{read} tokens in, {written} out, {:.1} s", time.as_secs_f64()))
+                style(format!("{read} tokens in, {written} out{cost}, {time:.1} s"))
                     .dim()
                     .for_stderr(),
             );
@@ -147,7 +152,8 @@ impl Tree {
         let width = Term::stderr().size().1 as usize;
         let room = width.saturating_sub(console::measure_text_width(&label(agent)) + 4).max(10);
         let worker = self.worker(agent);
-        worker.line += &harmless(text);
+        // The live lines are cleared by their width, which a tab would throw off.
+        worker.line += &harmless(text).replace('\t', "    ");
         while let Some(end) = line_end(&worker.line, room) {
             let line: String = worker.line.drain(..end).collect();
             if prints {
@@ -155,7 +161,7 @@ impl Tree {
                 worker.has_printed = true;
             }
         }
-        worker.bar.set_message(worker.line.replace('\t', " "));
+        worker.bar.set_message(worker.line.clone());
     }
 
     fn entry(&self, agent: &AgentPath, mark: StyledObject<&str>, text: &str) {

@@ -1,25 +1,33 @@
 //! `depute run`.
 
-use depute::{Agent, Error, ErrorKind, Event, Failure, Reason, Waiting, serde_json};
+use std::path::{Path, PathBuf};
+
+use depute::{
+    Agent, Content, Error, ErrorKind, Event, Failure, Media, Reason, Waiting, serde_json,
+};
 
 use crate::progress::Tree;
-use crate::terminal::{harmless, note, print, report};
-use crate::{RunOptions, Status, TeamOptions, interruption};
+use crate::terminal::{harmless, is_control, note, print, report};
+use crate::{RunOptions, Status, TeamOptions, signals};
 
 pub(crate) async fn run(
     team: &TeamOptions,
     prompt: String,
+    attachments: &[PathBuf],
     json: bool,
     options: RunOptions,
 ) -> Result<Status, Error> {
     let prepare = async {
         let agent = team.load()?;
         let prompt = if prompt == "-" { read_prompt()? } else { prompt };
-        if prompt.trim().is_empty() {
+        let prompt = attachments
+            .iter()
+            .try_fold(Content::from(prompt), |all, path| read_media(path).map(|m| all.with(m)))?;
+        if prompt.is_blank() {
             return Err(Failure::setup("the prompt is empty").into());
         }
         warm_up(&agent).await?;
-        Ok::<_, Error>(options.apply(agent.run(prompt)).cancel_on(interruption()?))
+        Ok::<_, Error>(options.apply(agent.run(prompt)).cancel_on(signals::any()?))
     };
     let mut events = match prepare.await {
         Ok(run) => run.stream(),
@@ -52,7 +60,7 @@ pub(crate) async fn run(
 pub(crate) async fn warm_up(agent: &Agent) -> Result<(), Error> {
     tokio::select! {
         ready = agent.warm_up() => ready,
-        () = interruption()? => Err(Failure::new(ErrorKind::Cancelled, "cancelled").into()),
+        () = signals::any()? => Err(Failure::new(ErrorKind::Cancelled, "cancelled").into()),
     }
 }
 
@@ -62,8 +70,18 @@ fn read_prompt() -> Result<String, Error> {
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
 }
 
+fn read_media(path: &Path) -> Result<Media, Failure> {
+    let bytes = std::fs::read(path).map_err(|error| Failure::setup(error.to_string()));
+    bytes
+        .and_then(Media::from_bytes)
+        .map_err(|failure| failure.within(format_args!("cannot attach {}", path.display())))
+}
+
 fn print_json(event: &Event) -> Result<(), Error> {
-    print(&serde_json::to_string(event).map_err(|error| crate::io_error(error.into()))?)
+    let line = serde_json::to_string(event).map_err(|error| crate::io_error(error.into()))?;
+    // JSON lets these stand bare, and the reader may pass the line on to a terminal.
+    let escape = |c: char| if is_control(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    print(&if line.contains(is_control) { line.chars().map(escape).collect() } else { line })
 }
 
 fn conclude(last: &Event) -> Result<(), Error> {

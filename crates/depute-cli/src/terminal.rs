@@ -7,12 +7,16 @@ use depute::Error;
 
 use crate::io_error;
 
+/// Whether a terminal would act on a character, or reorder the text around it.
+pub(crate) fn is_control(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
 /// Text that a terminal shows and does not act on.
 pub(crate) fn harmless(text: &str) -> String {
-    let reorders = |c| matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let shown = |c: char| match c {
         '\n' | '\t' => c,
-        _ if c.is_control() || reorders(c) => '\u{fffd}',
+        _ if is_control(c) => '\u{fffd}',
         _ => c,
     };
     text.chars().filter(|c| *c != '\r').map(shown).collect()

@@ -1,10 +1,11 @@
 //! Why a model call, a frame or a run failed.
 
 use std::fmt;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Reply;
+use crate::{Reply, Usage};
 
 /// The kinds of failure that a caller may want to tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,12 +81,27 @@ pub struct Failure {
     /// What the model had said by then.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub partial: Option<Box<Reply>>,
+    /// What the provider said about trying again.
+    #[serde(skip)]
+    pub retry: Retry,
+}
+
+/// Whether to send a failed request again.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Retry {
+    /// If the failure's kind is [transient](ErrorKind::is_transient), after a back-off.
+    #[default]
+    ByKind,
+    /// Yes, after this delay or else a back-off.
+    After(Option<Duration>),
+    /// No.
+    Never,
 }
 
 impl Failure {
     /// A failure with no status and no partial reply.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), status: None, partial: None }
+        Self { kind, message: message.into(), status: None, partial: None, retry: Retry::ByKind }
     }
 
     /// A failure of kind [`ErrorKind::Setup`].
@@ -97,6 +113,11 @@ impl Failure {
     #[must_use]
     pub fn with_partial(self, reply: Reply) -> Self {
         Self { partial: Some(Box::new(reply)), ..self }
+    }
+
+    /// What the call cost, though it failed.
+    pub fn usage(&self) -> Usage {
+        self.partial.as_ref().map(|reply| reply.usage).unwrap_or_default()
     }
 
     /// Says where the failure happened.

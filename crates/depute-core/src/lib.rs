@@ -3,6 +3,7 @@
 //! Nothing here does I/O, reads a clock, draws a random number or awaits. Programs import the
 //! `depute` crate, which drives this one.
 
+mod content;
 pub mod conversation;
 mod failure;
 mod ids;
@@ -13,11 +14,14 @@ mod request;
 mod schema;
 pub mod spec;
 mod suggest;
+mod usage;
 pub mod wire;
 
-pub use failure::{ErrorKind, Failure};
+pub use content::{Content, Media, Part};
+pub use failure::{ErrorKind, Failure, Retry};
 pub use ids::{CallId, FrameId, InvalidId, RunId};
-pub use message::{Arguments, Content, Message, Native, Part, Reply, ToolCall, ToolResult, Usage};
+pub use message::{Arguments, Message, Native, Reply, ToolCall, ToolResult};
 pub use request::{Brief, Request, Stage};
 pub use schema::Schema;
 pub use suggest::suggest;
+pub use usage::Usage;

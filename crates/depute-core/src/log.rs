@@ -75,6 +75,8 @@ pub struct Start {
     pub run: RunId,
     /// The name of the agent that was called.
     pub agent: Arc<str>,
+    /// The agents that the conversation had been handed to, the one that holds it last.
+    pub handed_to: Vec<Arc<str>>,
     /// The conversation before this run, from a session.
     pub earlier: Vec<Message>,
     /// The input.

@@ -2,12 +2,15 @@
 
 use std::borrow::Cow;
 use std::fmt;
-use std::ops::AddAssign;
+
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+
+use crate::content::join;
+use crate::{Content, Usage};
 
 /// One step of a conversation. Clones share their content.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,69 +72,6 @@ impl Message {
     }
 }
 
-fn join<'a>(mut texts: impl Iterator<Item = &'a str>) -> Cow<'a, str> {
-    let first = Cow::Borrowed(texts.next().unwrap_or_default());
-    texts.fold(first, |all, text| Cow::Owned(all.into_owned() + "\n" + text))
-}
-
-/// What a user or a tool gives the model.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Content(Arc<[Part]>);
-
-/// One piece of [`Content`].
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-#[non_exhaustive]
-pub enum Part {
-    /// Text.
-    Text(String),
-}
-
-impl Content {
-    /// The pieces, in order.
-    pub fn parts(&self) -> &[Part] {
-        &self.0
-    }
-
-    /// The text pieces, joined by line breaks.
-    pub fn text(&self) -> Cow<'_, str> {
-        join(self.texts())
-    }
-
-    /// Whether there is nothing but white space.
-    pub fn is_blank(&self) -> bool {
-        self.0.iter().all(|Part::Text(text)| text.trim().is_empty())
-    }
-
-    fn texts(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|Part::Text(text)| text.as_str())
-    }
-}
-
-impl From<String> for Content {
-    fn from(text: String) -> Self {
-        Self(Arc::new([Part::Text(text)]))
-    }
-}
-
-impl From<&str> for Content {
-    fn from(text: &str) -> Self {
-        text.to_owned().into()
-    }
-}
-
-impl FromIterator<Part> for Content {
-    fn from_iter<I: IntoIterator<Item = Part>>(parts: I) -> Self {
-        Self(parts.into_iter().collect())
-    }
-}
-
-impl fmt::Display for Content {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text())
-    }
-}
-
 /// A model's reply.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -150,9 +90,18 @@ pub struct Reply {
     pub native: Option<Native>,
     /// What the reply cost.
     pub usage: Usage,
+    /// The model has paused, and goes on when it is asked again.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub is_unfinished: bool,
 }
 
 impl Reply {
+    /// The state that this maker left with the reply.
+    pub(crate) fn native_for<T: DeserializeOwned>(&self, maker: &str) -> Option<T> {
+        let native = self.native.as_ref().filter(|native| *native.maker == *maker)?;
+        serde_json::from_str(native.json.get()).ok()
+    }
+
     /// A reply that calls one tool.
     pub fn call(name: impl Into<String>, arguments: impl Serialize) -> Self {
         Self::default().and_call(name, arguments)
@@ -208,6 +157,13 @@ pub struct ToolCall {
 }
 
 impl ToolCall {
+    /// Adds it to a reply's calls, unless a server has sent the same call with the same id twice.
+    pub(crate) fn add_to(self, calls: &mut Vec<Self>) -> bool {
+        let is_new = self.id.is_empty() || !calls.contains(&self);
+        calls.extend(is_new.then_some(self));
+        is_new
+    }
+
     /// Reads a call whose arguments are text from a model.
     pub fn parse(id: String, name: String, arguments: &str) -> Self {
         let (arguments, defect) = match Arguments::parse(arguments) {
@@ -312,30 +268,5 @@ impl ToolResult {
 impl<C: Into<Content>> From<C> for ToolResult {
     fn from(content: C) -> Self {
         Self { content: content.into(), is_error: false }
-    }
-}
-
-/// Tokens spent by a call, an agent or a whole run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Usage {
-    /// Tokens read, cached ones included.
-    pub input_tokens: u64,
-    /// Tokens written, reasoning included.
-    pub output_tokens: u64,
-}
-
-impl Usage {
-    /// Usage with these counts.
-    pub fn new(input_tokens: u64, output_tokens: u64) -> Self {
-        Self { input_tokens, output_tokens }
-    }
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, other: Self) {
-        self.input_tokens = self.input_tokens.saturating_add(other.input_tokens);
-        self.output_tokens = self.output_tokens.saturating_add(other.output_tokens);
     }
 }

@@ -67,12 +67,38 @@ impl Schema {
     pub fn check(&self, json: &str) -> Result<(), String> {
         let validator = self.validator()?;
         let value = serde_json::from_str(json).map_err(|error| format!("invalid JSON: {error}"))?;
+        // We would check a repeated key's last value, and a tool might read its first.
+        if members_written(json) != members(&value) {
+            return Err("a key is given twice".into());
+        }
         if !validator.is_valid(&value) {
             let faults = validator.iter_errors(&value).take(MOST_FAULTS);
             return Err(faults.map(|fault| describe(&fault)).collect::<Vec<_>>().join("; "));
         }
         self.0.decodes.map_or(Ok(()), |decodes| decodes(json).map_err(|error| error.to_string()))
     }
+}
+
+fn members(value: &Value) -> usize {
+    match value {
+        Value::Object(fields) => fields.len() + fields.values().map(members).sum::<usize>(),
+        Value::Array(items) => items.iter().map(members).sum(),
+        _ => 0,
+    }
+}
+
+/// In valid JSON, each colon outside a string is one member.
+fn members_written(json: &str) -> usize {
+    let (mut bytes, mut count, mut is_in_string) = (json.bytes(), 0, false);
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => _ = bytes.next(),
+            b'"' => is_in_string = !is_in_string,
+            b':' if !is_in_string => count += 1,
+            _ => {}
+        }
+    }
+    count
 }
 
 fn describe(error: &jsonschema::ValidationError<'_>) -> String {

@@ -28,6 +28,14 @@ pub(crate) fn reply(
     request: &Request,
     out: &UnboundedSender<String>,
 ) -> Result<Reply> {
+    let has_media = |message: &Message| match message {
+        Message::User(content) => content.media().next().is_some(),
+        Message::Results(results) => results.iter().any(|r| r.content.media().next().is_some()),
+        _ => false,
+    };
+    if request.messages().iter().any(has_media) {
+        bail!(Failure::new(ErrorKind::BadRequest, "it reads text only, not images or PDFs"));
+    }
     let brief = request.brief();
     let number = |name| brief.parameters.get(name).and_then(Value::as_f64);
     let mut sampling = Sampling {

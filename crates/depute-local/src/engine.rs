@@ -66,12 +66,13 @@ impl Engine {
         let nearest = self.remembered.iter().max_by_key(|cache| shared(cache));
         let mut cache = nearest
             .map_or_else(|| Ok(self.llama.empty_cache()), |cache| cache.prefix(shared(cache)))?;
-        let mut scores = Vec::new();
+        let (mut scores, mut usage) = (Vec::new(), Usage::default());
+        (usage.input_tokens, usage.cache_read_tokens) = (length as u64, cache.tokens.len() as u64);
         for piece in prompt[cache.tokens.len()..].chunks(PIECE) {
             ensure!(is_wanted(), "the run was cancelled");
             scores = self.llama.forward(piece, &mut cache)?;
         }
-        Ok(Draft { cache, scores, usage: Usage::new(length as u64, 0) })
+        Ok(Draft { cache, scores, usage })
     }
 
     /// How likely the next token is to be one that `matches`.

@@ -87,7 +87,7 @@ pub enum Event {
 }
 
 fn as_text<S: Serializer>(content: &Content, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&content.text())
+    serializer.collect_str(content)
 }
 
 /// A tool call, and who made it.

@@ -50,8 +50,8 @@ pub use context::{Context, Dep, Deps};
 pub use depute_core::log::{self, Reason};
 pub use depute_core::spec::{ContextMode, History, Mode, ToolKind, ToolSpec};
 pub use depute_core::{
-    Arguments, Brief, CallId, Content, ErrorKind, Failure, FrameId, Message, Part, Reply, Request,
-    RunId, Schema, Stage, ToolCall, ToolResult, Usage,
+    Arguments, Brief, CallId, Content, ErrorKind, Failure, FrameId, Media, Message, Part, Reply,
+    Request, RunId, Schema, Stage, ToolCall, ToolResult, Usage,
 };
 pub use depute_macros::{tool, tools};
 pub use error::Error;
@@ -60,7 +60,7 @@ pub use futures_util::StreamExt;
 pub use hook::{Hook, Verdict};
 pub use input::Input;
 pub use journal::{Journal, MemoryJournal};
-pub use model::{Live, Model, Provider};
+pub use model::{Live, Model, Price, Provider};
 pub use outcome::{Done, Outcome, Paused, Waiting};
 pub use run::{Events, Run};
 pub use serde_json::json;

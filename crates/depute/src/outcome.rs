@@ -1,5 +1,8 @@
 //! How a run ends when it does not fail.
 
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -7,7 +10,7 @@ use crate::error::Stopped;
 use crate::run::Resumer;
 use crate::{
     AgentPath, Arguments, Call, CallId, Error, ErrorKind, Failure, Message, Reason, Run, RunId,
-    Usage,
+    ToolResult, Usage,
 };
 
 /// An answer, or a pause.
@@ -51,6 +54,8 @@ pub struct Done {
     pub text: String,
     /// What the whole team spent.
     pub usage: Usage,
+    /// What each agent spent on its own model calls.
+    pub usage_by_agent: BTreeMap<Arc<str>, Usage>,
     /// The agent that answered, which after a handoff is not the one that was called.
     pub agent: String,
     /// The input, the lead's calls and their results, and the answer.
@@ -80,9 +85,9 @@ pub struct Paused {
     pub usage: Usage,
     /// The calls that wait, at any depth.
     pub waiting: Vec<Waiting>,
-    /// The input and the lead's conversation so far. It ends with the reply whose calls are open.
+    /// The lead's conversation, with a stand-in for each open call's result.
     #[serde(skip)]
-    pub messages: Vec<Message>,
+    pub(crate) settled: Vec<Message>,
     #[serde(skip)]
     pub(crate) resumer: Box<Resumer>,
 }
@@ -92,6 +97,21 @@ impl Paused {
     /// From another process, use [`Agent::resume`](crate::Agent::resume).
     pub fn resume(&self) -> Run {
         self.resumer.run()
+    }
+
+    /// The input and the lead's conversation, as the input of a new run. `answer` gives the result
+    /// of each of the lead's waiting calls; calls that have finished keep theirs.
+    pub fn messages_with<R: Into<ToolResult>>(
+        &self,
+        mut answer: impl FnMut(&Waiting) -> R,
+    ) -> Vec<Message> {
+        let mut messages = self.settled.clone();
+        if let Some(Message::Results(results)) = messages.last_mut() {
+            for call in self.waiting.iter().filter(|call| call.agent.is_lead()) {
+                Arc::make_mut(results)[call.index] = answer(call).into();
+            }
+        }
+        messages
     }
 }
 
@@ -110,4 +130,7 @@ pub struct Waiting {
     pub arguments: Arguments,
     /// Why it waits.
     pub reason: Reason,
+    /// Its place among the calls of its reply.
+    #[serde(skip)]
+    pub(crate) index: usize,
 }

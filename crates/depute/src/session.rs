@@ -5,11 +5,14 @@ use std::sync::{Arc, Mutex};
 
 use depute_core::conversation::{check_pairs, window_start};
 
-use crate::{Error, Message, RunId, lock};
+use depute_core::machine::Machine;
+
+use crate::{Error, FrameId, Message, RunId, lock};
 
 /// One user's conversation. Clones share it.
 ///
 /// A run sees the session as it stood at the start, and adds its own messages together at the end.
+/// After a handoff, the next run starts with the agent that took the conversation.
 /// A run that fails adds them only if a tool may have acted, and then with every call answered.
 #[derive(Clone, Debug, Default)]
 pub struct Session {
@@ -22,6 +25,8 @@ pub struct Session {
 struct Exchange {
     run: Option<RunId>,
     messages: Vec<Message>,
+    /// The agent that was called, then those that it was handed to.
+    holders: Vec<Arc<str>>,
 }
 
 impl Session {
@@ -37,7 +42,8 @@ impl Session {
         Self { window: Some(messages), ..self }
     }
 
-    /// Remembers prompts and answers, but not the tool calls between them.
+    /// Remembers prompts and answers, but not the tool calls between them, unless the run stopped
+    /// before its answer.
     #[must_use]
     pub fn text_only(self) -> Self {
         Self { text_only: true, ..self }
@@ -56,7 +62,7 @@ impl Session {
     /// Replaces the conversation. Each call must be followed by its result.
     pub fn set_messages(&self, messages: Vec<Message>) -> Result<(), Error> {
         check_pairs(&messages).map_err(Error::setup)?;
-        *lock(&self.exchanges) = [Exchange { run: None, messages }].into();
+        *lock(&self.exchanges) = [Exchange { run: None, messages, holders: Vec::new() }].into();
         Ok(())
     }
 
@@ -65,18 +71,33 @@ impl Session {
         lock(&self.exchanges).clear();
     }
 
+    /// The agents that a conversation with this lead has been handed to, the current one last.
+    pub(crate) fn handed_to(&self, lead: &str) -> Vec<Arc<str>> {
+        match lock(&self.exchanges).back().map_or(&[][..], |last| &last.holders) {
+            [first, others @ ..] if **first == *lead => others.to_vec(),
+            _ => Vec::new(),
+        }
+    }
+
     /// Adds a run's messages, in place of those that it left when it stopped before.
-    pub(crate) fn record(&self, run: RunId, mut messages: Vec<Message>, is_done: bool) {
-        if !is_done {
+    pub(crate) fn record(&self, machine: &Machine) {
+        let (run, mut messages) = (Some(machine.start().run), machine.settled_exchange());
+        let (root, mut holders) = (machine.frame(FrameId::ROOT), Vec::new());
+        for agent in root.predecessors.iter().chain([&root.agent]) {
+            // Coming back to an agent undoes the handoffs since.
+            holders.truncate(holders.iter().position(|held| held == agent).unwrap_or(usize::MAX));
+            holders.push(agent.clone());
+        }
+        if machine.answer().is_none() {
             // Some providers refuse a user's message straight after a result.
             messages.push(Message::assistant("(I was stopped before I could answer.)"));
         } else if self.text_only {
             messages.retain(|m| m.calls().is_empty() && !matches!(m, Message::Results(_)));
         }
         let mut exchanges = lock(&self.exchanges);
-        match exchanges.iter_mut().rfind(|exchange| exchange.run == Some(run)) {
-            Some(earlier) => earlier.messages = messages,
-            None => exchanges.push_back(Exchange { run: Some(run), messages }),
+        match exchanges.iter_mut().rfind(|exchange| exchange.run == run) {
+            Some(earlier) => *earlier = Exchange { run, messages, holders },
+            None => exchanges.push_back(Exchange { run, messages, holders }),
         }
         let Some(size) = self.window else { return };
         let mut kept = 0;

@@ -32,21 +32,24 @@ impl Skill {
     /// Reads a Markdown file, or a folder that holds a `SKILL.md`.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, Error> {
         let path = path.as_ref();
-        let file = if path.is_dir() { path.join("SKILL.md") } else { path.to_owned() };
+        let file = if path.is_dir() {
+            main_file(path).unwrap_or(path.join("SKILL.md"))
+        } else {
+            path.to_owned()
+        };
         Self::read(&file).map_err(|fault| Error::setup(format!("skill {} {fault}", file.display())))
     }
 
     /// Reads one skill, or each skill folder and Markdown file with front matter in a folder.
     pub fn load_all(path: impl AsRef<Path>) -> Result<Vec<Self>, Error> {
         let path = path.as_ref();
-        if !path.is_dir() || path.join("SKILL.md").exists() {
+        if !path.is_dir() || main_file(path).is_some() {
             return Ok(vec![Self::load(path)?]);
         }
         let is_skill = |entry: &PathBuf| {
             let is_readme =
                 entry.file_stem().is_some_and(|stem| stem.eq_ignore_ascii_case("readme"));
-            entry.join("SKILL.md").exists()
-                || (entry.extension() == Some("md".as_ref()) && !is_readme)
+            main_file(entry).is_some() || (entry.extension() == Some("md".as_ref()) && !is_readme)
         };
         let skills = visible_entries(path).into_iter().filter(is_skill).map(Self::load);
         let skills = skills.collect::<Result<Vec<_>, _>>()?;
@@ -64,7 +67,7 @@ impl Skill {
         let matter: FrontMatter = text_file::parse_yaml(&quote_prose(split(&text)?.0))
             .map_err(|error| format!("has front matter that is not valid YAML: {error}"))?;
         let file = std::path::absolute(file).map_err(|error| error.to_string())?;
-        let folder = file.parent().filter(|_| file.ends_with("SKILL.md"));
+        let folder = file.parent().filter(|_| is_main_file(&file));
         let folder = folder.and_then(|folder| folder.canonicalize().ok());
         let tidy = |text: String| text.split_whitespace().collect::<Vec<_>>().join(" ");
         let given = |text: Option<String>| text.map(tidy).filter(|text| !text.is_empty());
@@ -154,6 +157,9 @@ fn split(text: &str) -> Result<(&str, &str), String> {
             _ => break,
         }
     }
+    if is_open {
+        return Err("has no `---` line to close its front matter".into());
+    }
     Err("must begin with front matter: a `---` line, `name:`, `description:`, and `---`".into())
 }
 
@@ -181,6 +187,14 @@ fn quote_prose(matter: &str) -> String {
     quoted
 }
 
+fn is_main_file(path: &Path) -> bool {
+    path.file_name().is_some_and(|name| name.eq_ignore_ascii_case("SKILL.md"))
+}
+
+fn main_file(folder: &Path) -> Option<PathBuf> {
+    visible_entries(folder).into_iter().find(|path| is_main_file(path))
+}
+
 fn is_hidden(name: &std::ffi::OsStr) -> bool {
     name.as_encoded_bytes().starts_with(b".")
 }
@@ -200,7 +214,7 @@ fn list_files(root: &Path, folder: &Path, files: &mut Vec<String>) {
             return;
         } else if path.is_dir() {
             list_files(root, &path, files);
-        } else if name != "SKILL.md" {
+        } else if !is_main_file(&path) || folder != root {
             files.push(name.display().to_string());
         }
     }

@@ -29,6 +29,7 @@ pub(crate) fn parse_yaml<T: serde::de::DeserializeOwned>(
 ) -> Result<T, Box<serde_saphyr::Error>> {
     let options = serde_saphyr::options! {
         budget: serde_saphyr::budget! { max_events: 300_000 },
+        reject_unsupported_tags: true,
         strict_booleans: true,
         with_snippet: false,
     };

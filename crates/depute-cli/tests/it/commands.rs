@@ -20,14 +20,14 @@ tools:
   wait: {command: [sh, -c, 'touch waiting; sleep 1; touch late']}
 "#;
 
-async fn desk(turns: impl IntoIterator<Item = Turn>) -> (Server, Place) {
+pub(crate) async fn desk(turns: impl IntoIterator<Item = Turn>) -> (Server, Place) {
     let server = Server::script(turns).await;
     let place =
         Place::new(TEAM).with("OPENAI_BASE_URL", &server.url).with("OPENAI_API_KEY", "sk-planted");
     (server, place)
 }
 
-fn through_billing(tool: &str) -> [Turn; 4] {
+pub(crate) fn through_billing(tool: &str) -> [Turn; 4] {
     [
         call("agent_billing", json!({"task": "t"})),
         call(tool, json!({})),
@@ -82,7 +82,7 @@ async fn a_pause_has_status_3_and_lists_what_waits() {
     let waiting = &ran.events("paused")[0]["waiting"][0];
     let fields = ["agent", "name", "arguments", "reason"].map(|name| &waiting[name]);
     assert_eq!((ran.status, json!(fields)), (3, json!(["desk/billing", "refund", {}, "approval"])));
-    assert!(!place.folder.path().join("ledger").exists());
+    assert!(!place.has("ledger"));
 
     let (_server, place) = desk(through_billing("look")).await;
     let ran = place.run(&["Go", "--mode", "tool-only"]).await;
@@ -142,10 +142,10 @@ async fn dotenv_fills_gaps_and_the_real_environment_wins() {
     let place = Place::new(TEAM).with("OPENAI_BASE_URL", &server.url);
     place.write(
         ".env",
-        "\u{feff}OPENAI_API_KEY=\"from-file\"\r\nOPENAI_BASE_URL=http://127.0.0.1:1\r\n",
+        "\u{feff}OPENAI_API_KEY=old\r\nOPENAI_API_KEY=\"from$file\"\r\nOPENAI_BASE_URL=http://127.0.0.1:1\r\n",
     );
     assert_eq!(place.run(&["Go"]).await.out, "Hi.\n");
-    assert_eq!(server.sent()[0].key(), Some("from-file"));
+    assert_eq!(server.sent()[0].key(), Some("from$file"));
 
     place.write(".env", "A=1\nOPENAI_API_KEY sk-hush\n");
     let ran = place.run(&["Go"]).await;
@@ -191,7 +191,7 @@ async fn chat_remembers_asks_for_approval_and_survives_a_failure() {
 }
 
 async fn interrupt_when_waiting(place: &Place, child: &tokio::process::Child) {
-    while !place.folder.path().join("waiting").exists() {
+    while !place.has("waiting") {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
     std::process::Command::new("sh")
@@ -207,7 +207,7 @@ async fn ctrl_c_ends_a_run_and_its_tool() {
     interrupt_when_waiting(&place, &child).await;
     Ran::of(child).await.assert_failed(1, "cancelled");
     tokio::time::sleep(Duration::from_millis(1500)).await;
-    assert!(!place.folder.path().join("late").exists());
+    assert!(!place.has("late"));
 }
 
 #[tokio::test]
@@ -224,4 +224,47 @@ async fn ctrl_c_ends_a_turn_and_not_the_chat() {
         (0, "Billing is done.\n", "Cancelled.\n")
     );
     assert!(server.sent()[2].texts("tool")[0].contains("may or may not have taken effect"));
+}
+
+#[tokio::test]
+async fn each_provider_reads_its_own_variables_and_no_other_key() {
+    let server = Server::start(|_| say("Hi.")).await;
+    let place =
+        Place::new("model: openai:m\nagents: {a: {final_response: {model: 'anthropic:claude-x'}}}");
+    let place = place.with("OPENAI_BASE_URL", &server.url).with("OPENAI_API_KEY", "openai-key");
+    let place = place
+        .with("ANTHROPIC_BASE_URL", server.url.trim_end_matches("/v1"))
+        .with("ANTHROPIC_API_KEY", "claude-key");
+    assert_eq!(place.run(&["Go"]).await.out, "Hi.\n");
+    place.write(
+        "team.yaml",
+        format!("model: {{name: m, base_url: '{}'}}\nagents: {{a: }}", server.url),
+    );
+    assert_eq!(place.run(&["Go"]).await.out, "Hi.\n");
+
+    let sent = server.sent();
+    assert_eq!([0, 1, 2].map(|n| sent[n].key()), [Some("openai-key"), None, None]);
+    assert!(sent[1].path == "/v1/messages" && sent[1].headers["x-api-key"] == "claude-key");
+    place.run(&["Go", "--model", "groq:m"]).await.assert_failed(2, "set GROQ_API_KEY");
+}
+
+#[tokio::test]
+async fn files_can_be_attached_and_a_command_can_return_one() {
+    let (server, place) = desk([call("snap", json!({})), say("Seen.")]).await;
+    place.write(
+        "team.yaml",
+        "model: openai:m\nagents: {a: {tools: [snap]}}\ntools: {snap: {command: [cat, a.gif]}}",
+    );
+    place.write("a.pdf", "%PDF-1.4");
+    place.write("a.gif", "GIF89a");
+    place
+        .run(&["Read", "--attach", "team.yaml"])
+        .await
+        .assert_failed(2, "cannot attach team.yaml: it is not a PNG");
+    assert_eq!(place.run(&["Read", "--attach", "a.pdf"]).await.out, "Seen.\n");
+    assert!(
+        ["data:application/pdf;base64,", "data:image/gif;base64,"]
+            .iter()
+            .all(|url| server.sent()[1].raw.contains(url))
+    );
 }

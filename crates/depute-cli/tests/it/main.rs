@@ -6,6 +6,7 @@ mod commands;
 mod local;
 #[path = "../../../depute/tests/it/support/server.rs"]
 mod server;
+mod terminal;
 
 use std::process::Stdio;
 
@@ -29,8 +30,8 @@ struct Ran {
 impl Place {
     /// Every provider and the model hub lead to a closed port on loopback, unless a test says otherwise.
     fn new(team: &str) -> Self {
-        let nowhere =
-            ["OPENAI_BASE_URL", "HF_ENDPOINT"].map(|name| (name, "http://127.0.0.1:1".into()));
+        let nowhere = ["OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "HF_ENDPOINT"]
+            .map(|name| (name, "http://127.0.0.1:1".into()));
         let place = Self { folder: tempfile::tempdir().unwrap(), variables: nowhere.into() };
         place.write("team.yaml", team);
         place
@@ -47,16 +48,31 @@ impl Place {
         std::fs::write(path, content).unwrap();
     }
 
-    fn start(&self, arguments: &[&str]) -> Child {
+    fn command(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_depute"));
         command
             .args(arguments)
             .current_dir(&self.folder)
             .env_clear()
             .env("HOME", self.folder.path());
-        command.env("PATH", std::env::var_os("PATH").unwrap()).envs(self.variables.clone());
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        command.kill_on_drop(true).spawn().unwrap()
+        command
+            .env("PATH", std::env::var_os("PATH").unwrap())
+            .envs(self.variables.clone())
+            .kill_on_drop(true);
+        command
+    }
+
+    fn start(&self, arguments: &[&str]) -> Child {
+        self.command(arguments)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap()
+    }
+
+    fn has(&self, file: &str) -> bool {
+        self.folder.path().join(file).exists()
     }
 
     async fn feed(&self, arguments: &[&str], input: &str) -> Ran {

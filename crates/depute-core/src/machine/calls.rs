@@ -55,7 +55,7 @@ impl Machine {
         for (index, slot) in batch.slots.iter().enumerate() {
             let call = || batch.invocation(self.start.run, id, index);
             let next = match &slot.status {
-                Status::New | Status::Screened | Status::Cleared | Status::Approved => {
+                Status::New | Status::Screened | Status::Cleared | Status::Approved(_) => {
                     if traffic.active >= role.parallel {
                         continue;
                     }
@@ -125,8 +125,11 @@ impl Machine {
                 }
                 Ok(()) => Move::Clear,
             },
-            Status::Cleared if traffic.handed_back => hold(Reason::Caller),
+
             Status::Cleared if tool.approval.is_needed(&call.arguments) => hold(Reason::Approval),
+            Status::Cleared | Status::Approved(Reason::Approval) if for_caller => {
+                hold(Reason::Caller)
+            }
             _ if tool.kind == ToolKind::External => hold(Reason::Caller),
             _ if traffic.blocked => Move::Wait,
             _ => self.begin(frame, batch, &call, tool),
@@ -214,11 +217,9 @@ impl Frame {
     fn report(&self) -> Option<ToolResult> {
         match &self.phase {
             Phase::Closed(Ok(answer)) => Some(answer.as_str().into()),
-            Phase::Closed(Err(failure)) => Some(wording::sub_agent_failed(
-                &self.agent,
-                failure,
-                &self.history[self.inherited..],
-            )),
+            Phase::Closed(Err(failure)) => {
+                Some(wording::sub_agent_failed(&self.agent, failure, &self.deeds))
+            }
             _ => None,
         }
     }

@@ -1,10 +1,11 @@
 //! How each record changes the state. No agent is consulted here.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Batch, Frame, Machine, Phase, Slot, Status, wording};
 use crate::conversation::without_notes;
-use crate::log::{Answer, FORMAT, Record, Start, Stop};
+use crate::log::{Answer, FORMAT, Reason, Record, Start, Stop};
 use crate::spec::History;
 use crate::{CallId, ErrorKind, Failure, FrameId, Message, Reply, Stage, ToolResult, Usage};
 
@@ -14,7 +15,9 @@ impl Machine {
         let (agent, context) = (start.agent.clone(), start.context.clone());
         let mut root = Frame::new(agent, context, start.earlier.clone());
         Arc::make_mut(&mut root.history).extend_from_slice(&start.messages);
-        Self { start, frames: vec![root], ready: [FrameId::ROOT].into(), halt: None, stop: None }
+        start.handed_to.iter().for_each(|agent| root.hand_to(agent.clone()));
+        let (frames, ready) = (vec![root], [FrameId::ROOT].into());
+        Self { start, frames, ready, spent: BTreeMap::new(), halt: None, stop: None }
     }
 
     /// Folds a stored log. Tools that it shows as started but not finished count as interrupted.
@@ -55,11 +58,13 @@ impl Machine {
     fn fold(&mut self, record: &Record) -> Option<()> {
         match record {
             Record::Started(_) => return None,
-            Record::Replied { frame, stage, reply } => self.asking(*frame)?.hear(*stage, reply),
+            Record::Replied { frame, stage, reply } => {
+                self.asking(*frame)?.hear(*stage, reply);
+                self.charge(*frame, reply.usage);
+            }
             Record::ModelFailed { frame, failure } => {
-                let frame = self.asking(*frame)?;
-                frame.usage += failure.partial.as_ref().map_or(Usage::default(), |p| p.usage);
-                frame.phase = Phase::Failed(failure.clone());
+                self.asking(*frame)?.phase = Phase::Failed(failure.clone());
+                self.charge(*frame, failure.usage());
             }
             Record::Advanced { frame, stage, note } => {
                 let frame = self.reading(*frame)?;
@@ -78,17 +83,25 @@ impl Machine {
                     slot.arguments = arguments.clone();
                 }
             }
-            Record::Held { call, reason } => self.slot(*call)?.status = Status::Held(*reason),
+            Record::Held { call, reason } => {
+                self.slot(*call)?.status = Status::Held(*reason);
+                if *reason == Reason::Caller {
+                    self.note_deed(*call);
+                }
+            }
             Record::Answered { call, answer } => {
                 let slot = self.slot(*call)?;
                 let Status::Held(reason) = slot.status else { return None };
                 slot.status = match answer {
-                    Answer::Approve => Status::Approved,
+                    Answer::Approve => Status::Approved(reason),
                     Answer::Deny(why) => Status::Returned(wording::denied(reason, why)),
                     Answer::Result(result) => Status::Returned(result.clone()),
                 };
             }
-            Record::ToolStarted { call } => self.slot(*call)?.status = Status::Started,
+            Record::ToolStarted { call } => {
+                self.slot(*call)?.status = Status::Started;
+                self.note_deed(*call);
+            }
             Record::Delegated { call, agent, task, context, history } => {
                 let id = FrameId(self.frames.len() as u32);
                 self.slot(*call)?.status = Status::Delegated(id);
@@ -111,7 +124,8 @@ impl Machine {
                 let frame = self.open(*frame)?;
                 frame.phase = Phase::Closed(answer.clone());
                 if let Some(parent) = frame.parent {
-                    self.wake(parent.frame);
+                    let deeds = frame.deeds.clone();
+                    self.open(parent.frame)?.deeds.extend(deeds);
                 }
             }
             Record::Stopped(stop) => self.stop = Some(stop.clone()),
@@ -134,6 +148,18 @@ impl Machine {
         for frame in self.frames.iter_mut().filter(|f| matches!(f.phase, Phase::Failed(_))) {
             frame.phase = Phase::Ask;
         }
+    }
+
+    fn note_deed(&mut self, call: CallId) {
+        // Nobody is told about the root's.
+        let deed = Some(call)
+            .filter(|call| call.frame != FrameId::ROOT)
+            .and_then(|call| self.open_call(call));
+        self.frames[call.frame.index()].deeds.extend(deed);
+    }
+
+    fn charge(&mut self, frame: FrameId, usage: Usage) {
+        *self.spent.entry(self.frames[frame.index()].agent.clone()).or_default() += usage;
     }
 
     fn wake(&mut self, id: FrameId) {
@@ -180,14 +206,19 @@ impl Frame {
             inherited: inherited.len(),
             history: Arc::new(inherited),
             replies: 0,
-            usage: Usage::default(),
+
             depth: 0,
             phase: Phase::Ask,
             stage: None,
             rounds: 0,
             corrections: 0,
             calls_made: 0,
+            deeds: Vec::new(),
         }
+    }
+
+    fn hand_to(&mut self, agent: Arc<str>) {
+        self.predecessors.push(std::mem::replace(&mut self.agent, agent));
     }
 
     fn ask_after(&mut self, message: Option<Message>) {
@@ -199,9 +230,9 @@ impl Frame {
         self.stage = Some(stage);
         self.replies += 1;
         self.rounds += u32::from(stage.opens_a_round());
-        self.usage += reply.usage;
+        self.corrections += u32::from(reply.is_unfinished);
         let makes_calls = !reply.calls.is_empty() && stage != Stage::Planning;
-        if makes_calls || stage.speaks() {
+        if makes_calls || stage.speaks() || (reply.is_unfinished && reply.calls.is_empty()) {
             Arc::make_mut(&mut self.history).push(Message::Assistant(reply.clone()));
         }
         if !makes_calls {
@@ -230,7 +261,7 @@ impl Frame {
         }
         let results = Message::results(batch.slots.iter().filter_map(result).cloned());
         if let Some(successor) = batch.successor.take() {
-            self.predecessors.push(std::mem::replace(&mut self.agent, successor));
+            self.hand_to(successor);
         }
         match self.stage {
             Some(Stage::FinalResponse) => self.corrections += 1,

@@ -9,7 +9,7 @@ mod fold;
 mod turns;
 mod wording;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use crate::conversation::without_notes;
@@ -27,6 +27,7 @@ pub struct Machine {
     start: Arc<Start>,
     frames: Vec<Frame>,
     ready: VecDeque<FrameId>,
+    spent: BTreeMap<Arc<str>, Usage>,
     /// A failure that stops the run once the effects in flight have ended.
     halt: Option<Failure>,
     stop: Option<Stop>,
@@ -47,8 +48,7 @@ pub struct Frame {
     pub history: Arc<Vec<Message>>,
     /// How many replies its models have given.
     pub replies: u32,
-    /// What those replies cost.
-    pub usage: Usage,
+
     /// How much of the history it was opened with, before its own task.
     inherited: usize,
     depth: u32,
@@ -58,6 +58,8 @@ pub struct Frame {
     rounds: u32,
     corrections: u32,
     calls_made: u32,
+    /// The calls that may have taken effect, here or in a frame below.
+    deeds: Vec<Invocation>,
 }
 
 #[derive(Debug)]
@@ -92,7 +94,8 @@ enum Status {
     /// Valid, and past the hooks.
     Cleared,
     Held(Reason),
-    Approved,
+    /// Let go after it was held for this reason.
+    Approved(Reason),
     Started,
     /// Started under an earlier driver.
     Interrupted,
@@ -140,6 +143,11 @@ pub struct Invocation {
 }
 
 impl Invocation {
+    /// Its place among the calls of its reply.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
     /// The name of the tool.
     pub fn name(&self) -> &str {
         &self.reply.calls[self.index].name
@@ -165,8 +173,13 @@ impl Machine {
     /// What the whole team has spent.
     pub fn usage(&self) -> Usage {
         let mut total = Usage::default();
-        self.frames.iter().for_each(|frame| total += frame.usage);
+        self.spent.values().for_each(|usage| total += *usage);
         total
+    }
+
+    /// What each agent has spent on its own model calls.
+    pub fn usage_by_agent(&self) -> &BTreeMap<Arc<str>, Usage> {
+        &self.spent
     }
 
     /// A frame in which something may be due.
@@ -242,7 +255,9 @@ impl Machine {
                 Status::New | Status::Screening | Status::Screened | Status::Cleared => {
                     wording::never_ran()
                 }
-                Status::Held(Reason::Approval) | Status::Approved => wording::never_ran(),
+                Status::Held(Reason::Approval) | Status::Approved(Reason::Approval) => {
+                    wording::never_ran()
+                }
                 _ => wording::interrupted(),
             })));
         }

@@ -38,7 +38,7 @@ impl Frame {
             self.check_rounds(role)?;
         }
         if self.corrections > MAX_CORRECTIONS {
-            let message = "the model kept calling tools where it had to answer";
+            let message = "the model kept pausing or calling tools where it had to answer";
             return Err(Failure::new(ErrorKind::InvalidOutput, message));
         }
         self.phase = Phase::Asking;
@@ -47,6 +47,9 @@ impl Frame {
 
     /// Acts on a reply that has no calls to run.
     fn read(&self, frame: FrameId, reply: &Reply, role: &Role) -> Result<Record, Failure> {
+        if let Some(stage) = self.stage.filter(|_| reply.is_unfinished && reply.calls.is_empty()) {
+            return Ok(Record::Advanced { frame, stage, note: None });
+        }
         if !self.stage.is_some_and(Stage::speaks) {
             let stage = match reply.calls.is_empty() {
                 true => Stage::FinalResponse,

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{MAX_DEPTH, MAX_FRAMES};
+use super::{Invocation, MAX_DEPTH, MAX_FRAMES};
 use crate::log::Reason;
 use crate::spec::Toolbox;
-use crate::{Failure, Message, Reply, ToolResult, suggest};
+use crate::{Failure, Reply, ToolResult, suggest};
 
 pub(super) fn plan(reply: &Reply) -> Option<Arc<str>> {
     let proposals = reply.calls.iter().map(|call| match call.defect {
@@ -78,14 +78,15 @@ pub(super) fn too_many_delegations() -> ToolResult {
     ))
 }
 
-/// Lists the calls that succeeded, so that the delegator does not have them made again.
-pub(super) fn sub_agent_failed(agent: &str, failure: &Failure, history: &[Message]) -> ToolResult {
+/// Lists what was done, so that the delegator does not have it done again.
+pub(super) fn sub_agent_failed(agent: &str, failure: &Failure, deeds: &[Invocation]) -> ToolResult {
+    const MOST_LISTED: usize = 50;
     let mut text = format!("agent `{agent}` did not finish: {failure}");
-    for pair in history.windows(2) {
-        let Message::Results(results) = &pair[1] else { continue };
-        for (call, _) in pair[0].calls().iter().zip(results.iter()).filter(|(_, r)| !r.is_error) {
-            text += &format!("\nIt had already run {} with {:.200}", call.name, call.arguments);
-        }
+    if !deeds.is_empty() {
+        text += &format!("\nIt had made {} call(s), which may have taken effect:", deeds.len());
+    }
+    for call in &deeds[deeds.len().saturating_sub(MOST_LISTED)..] {
+        text += &format!("\n{} {:.200}", call.name(), call.arguments);
     }
     ToolResult::error(text)
 }

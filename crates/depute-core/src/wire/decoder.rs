@@ -1,10 +1,16 @@
 //! Reading one reply, whole or event by event.
 
-use super::chat;
-use crate::{ErrorKind, Failure, Reply};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::errors::{excerpt, read_error};
+use super::json::Pieces;
+use super::{Encoder, Protocol, Target, anthropic, chat, responses};
+use crate::{ErrorKind, Failure, Reply, ToolCall, Usage};
 
 /// The most tool calls in one reply.
 pub const MAX_CALLS: usize = 1024;
+pub(super) const MAX_BLOCKS: usize = 4096;
 
 /// A piece of a reply, as it arrives.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -18,80 +24,162 @@ pub enum Delta<'a> {
 pub(super) type Sink<'a> = &'a mut dyn FnMut(Delta<'_>);
 
 /// How a reply ended.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Ending {
     Clean,
+    /// The model wants the reply sent back, so as to go on.
+    Unfinished,
     CutOff,
+    Overflow,
     Filtered,
-    Refused(String),
+    Refused,
+}
+
+/// What a reply holds in every protocol.
+#[derive(Debug)]
+pub(super) struct Heard {
+    pub(super) text: Pieces,
+    pub(super) reasoning: Pieces,
+    pub(super) refusal: Pieces,
+    pub(super) usage: Usage,
+    pub(super) ending: Option<Ending>,
+}
+
+impl Heard {
+    /// Adds a piece of text, and says how long it is.
+    pub(super) fn say(&mut self, piece: &RawValue, sink: Sink) -> usize {
+        let text = self.text.push(piece);
+        sink(Delta::Text(text));
+        text.len()
+    }
+
+    /// If calls were announced and lost on the way, what was said before them is no answer.
+    pub(super) fn expect_calls(&mut self, were_announced: bool, calls: &[ToolCall]) {
+        if were_announced && calls.is_empty() && self.ending == Some(Ending::Clean) {
+            self.ending = None;
+        }
+    }
+
+    /// A bad ending is never undone by a later, good one.
+    pub(super) fn end(&mut self, ending: Ending) {
+        if matches!(self.ending, None | Some(Ending::Clean)) {
+            self.ending = Some(ending);
+        }
+    }
+}
+
+/// One protocol's way to read a reply.
+pub(super) trait Reader: Send {
+    fn whole(&mut self, body: &str, heard: &mut Heard) -> Result<(), Failure>;
+
+    /// Says whether the event is the last.
+    fn event(&mut self, data: &str, heard: &mut Heard, sink: Sink) -> Result<bool, Failure>;
+
+    /// The reply's calls and native state.
+    fn finish(self: Box<Self>, heard: &mut Heard, target: &Target) -> Reply;
 }
 
 /// Reads one reply.
-#[derive(Debug)]
 pub struct Decoder<'a> {
-    target: &'a super::Target,
-    reader: chat::Reader,
+    target: &'a Target,
+    reader: Box<dyn Reader>,
+    heard: Heard,
 }
 
 impl<'a> Decoder<'a> {
-    /// A decoder for a reply from this target.
-    pub fn new(target: &'a super::Target) -> Self {
-        Self { target, reader: chat::Reader::default() }
+    /// A decoder for the reply to an encoder's latest request.
+    pub fn new(target: &'a Target, encoder: &Encoder) -> Self {
+        let reader: Box<dyn Reader> = match target.protocol {
+            Protocol::Chat => Box::<chat::ChatReader>::default(),
+            Protocol::Responses => Box::<responses::ResponsesReader>::default(),
+            Protocol::Anthropic => Box::new(anthropic::AnthropicReader::new(encoder.binding())),
+        };
+        let (text, reasoning, refusal) = Default::default();
+        Self {
+            target,
+            reader,
+            heard: Heard { text, reasoning, refusal, usage: Usage::new(0, 0), ending: None },
+        }
     }
 
     /// Reads the whole body of a reply that is not streamed.
-    pub fn whole(&mut self, body: &str, sink: Sink) -> Result<(), Failure> {
-        self.reader.whole(body, sink)
+    pub fn whole(&mut self, body: &str) -> Result<(), Failure> {
+        self.reader.whole(body, &mut self.heard)
     }
 
-    /// Reads the data of one server-sent event, and says whether it is the last.
-    pub fn event(&mut self, data: &str, sink: Sink) -> Result<bool, Failure> {
+    /// Reads one server-sent event, and says whether it is the last.
+    pub fn event(&mut self, name: Option<&str>, data: &str, sink: Sink) -> Result<bool, Failure> {
         match data.trim() {
-            "" => Ok(false),
-            data => self.reader.event(data, sink),
+            data if name == Some("error") => Err(read_error(None, data)),
+            // A gateway's note, such as `ping`, holds no part of a reply.
+            data if data != "[DONE]" && !data.contains(['{', '"']) => Ok(false),
+            data => self.reader.event(data, &mut self.heard, sink),
         }
     }
 
     /// Whether the model has said why it stopped, so that losing the rest loses no content.
     pub fn has_ended(&self) -> bool {
-        self.reader.ending.is_some()
+        self.heard.ending.is_some()
     }
 
     /// The reply, if it ended cleanly. `interruption` is whatever stopped the reading early.
-    pub fn finish(self, interruption: Option<Failure>) -> Result<Reply, Failure> {
-        let (reply, ending) = self.reader.finish(self.target);
-        let (kind, message) = match (interruption, ending) {
-            (Some(failure), _) => return Err(failure.with_partial(reply)),
-            (None, Some(Ending::Clean)) => return Ok(reply),
-            (None, None) => (ErrorKind::Unavailable, "the reply broke off before its end".into()),
-            (None, Some(Ending::CutOff)) => (
+    pub fn finish(mut self, interruption: Option<Failure>) -> Result<Reply, Failure> {
+        let reply = self.reader.finish(&mut self.heard, self.target);
+        let Heard { text, reasoning, refusal, usage, ending } = self.heard;
+        let is_unfinished = ending == Some(Ending::Unfinished);
+        let reply =
+            Reply { text: text.text, reasoning: reasoning.text, usage, is_unfinished, ..reply };
+        if let Some(failure) = interruption {
+            return Err(failure.with_partial(reply));
+        }
+        let (kind, message) = match (refusal.text.trim(), ending) {
+            (_, None) => (ErrorKind::Unavailable, "the reply broke off before its end".into()),
+            ("", Some(Ending::Clean | Ending::Unfinished)) => return Ok(reply),
+            ("", Some(Ending::CutOff)) => (
                 ErrorKind::CutOff,
                 "the reply was cut off at the token limit; raise `max_tokens`".into(),
             ),
-            (None, Some(Ending::Filtered)) => {
+            ("", Some(Ending::Overflow)) => (
+                ErrorKind::ContextOverflow,
+                "the reply was cut off: the model's context length is used up".into(),
+            ),
+            ("", Some(Ending::Filtered)) => {
                 (ErrorKind::Filtered, "the provider's content filter blocked the reply".into())
             }
-            (None, Some(Ending::Refused(words))) => {
-                (ErrorKind::Refused, format!("the model refused: {words:.2000}"))
+            ("", Some(Ending::Refused)) => {
+                (ErrorKind::Refused, "the model refused to answer".into())
             }
+            (words, _) => (ErrorKind::Refused, format!("the model refused: {}", excerpt(words))),
         };
         Err(Failure::new(kind, message).with_partial(reply))
     }
 }
 
-/// A garbled reply is most often a proxy's doing, so it counts as worth another try.
-pub(super) fn unreadable(error: impl std::fmt::Display, text: &str) -> Failure {
-    let message =
-        format!("the reply could not be read ({error}): {}", super::errors::excerpt(text));
-    Failure::new(ErrorKind::Unavailable, message)
+/// Parses part of a reply.
+pub(super) fn parse<'a, T: Deserialize<'a>>(json: &'a str) -> Result<T, Failure> {
+    serde_json::from_str(json).map_err(|error| unreadable(error, json))
 }
 
-pub(super) fn check_call_count(calls: usize) -> Result<(), Failure> {
-    match calls < MAX_CALLS {
-        true => Ok(()),
-        false => {
-            let message = format!("the reply has more than {MAX_CALLS} tool calls");
-            Err(Failure::new(ErrorKind::BadReply, message))
-        }
-    }
+/// Parses a part that the reply can do without.
+pub(super) fn optional<'a, T: Deserialize<'a>>(json: Option<&'a RawValue>) -> Option<T> {
+    serde_json::from_str(json?.get()).ok()
+}
+
+/// A garbled reply is most often a proxy's doing, so it counts as worth another try.
+pub(super) fn unreadable(error: impl std::fmt::Display, text: &str) -> Failure {
+    let (error, text) = (excerpt(&error.to_string()), excerpt(text));
+    Failure::new(ErrorKind::Unavailable, format!("the reply could not be read ({error}): {text}"))
+}
+
+pub(super) fn abandoned(reason: &str) -> Failure {
+    Failure::new(
+        ErrorKind::Unavailable,
+        format!("the provider ended the reply with `{}`", excerpt(reason)),
+    )
+}
+
+/// Fails if a reply that has this many calls, or blocks, may have no more.
+pub(super) fn check_room(count: usize, most: usize, what: &str) -> Result<(), Failure> {
+    let message = || format!("the reply has more than {most} {what}");
+    if count < most { Ok(()) } else { Err(Failure::new(ErrorKind::BadReply, message())) }
 }

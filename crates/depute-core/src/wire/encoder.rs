@@ -1,14 +1,16 @@
 //! Request bodies that grow with the conversation.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
+use std::hash::{DefaultHasher, Hasher};
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::json::Writer;
-use super::{Target, chat};
-use crate::spec::is_name_character;
-use crate::{Brief, Message, Reply, Request};
+use super::{Protocol, Target, anthropic, chat, responses};
+use crate::spec::{is_name_character, is_tool_name};
+use crate::{Brief, Failure, Message, Reply, Request};
 
 /// Closes the list of messages, which is the last member of every body.
 const END: &str = "]}";
@@ -24,32 +26,82 @@ pub struct Encoder {
     head: Option<(Arc<Target>, Arc<Brief>, bool)>,
     messages: Vec<Message>,
     ids: WireIds,
+    /// Digests all that the model is shown, for models that bind their reasoning to it.
+    shown: Option<Box<DefaultHasher>>,
+}
+
+/// Where in a conversation a message is written.
+pub(super) struct Place<'a> {
+    pub(super) target: &'a Target,
+    /// The ids of the latest reply's calls.
+    pub(super) ids: &'a [Arc<str>],
+    pub(super) previous: Option<&'a Message>,
+    pub(super) binding: Option<u64>,
 }
 
 impl Encoder {
     /// The body of a request. Drop it before the next call, so that its memory can be reused.
-    pub fn encode(&mut self, target: &Arc<Target>, request: &Request) -> Bytes {
-        let mut body = Vec::new();
-        if self.is_extended_by(target, request) {
-            body = std::mem::take(&mut self.body).into();
-            body.truncate(body.len() - END.len());
-        } else {
-            let head = Some((target.clone(), request.brief.clone(), request.stream));
-            *self = Self { head, ..Self::default() };
-            body.reserve(head_size(request.brief()));
-            chat::write_head(&mut Writer(&mut body), target, request);
-        }
-        let mut out = Writer(&mut body);
+    pub fn encode(&mut self, target: &Arc<Target>, request: &Request) -> Result<Bytes, Failure> {
+        let mut body = match self.is_extended_by(target, request) {
+            true => self.reopen(),
+            false => self.begin(target, request),
+        };
         for message in &request.messages()[self.messages.len()..] {
             if let Message::Assistant(reply) = message {
-                self.ids.assign(reply);
+                self.ids.assign(reply, target);
             }
-            chat::write_message(&mut out, target, message, &self.ids.current);
+            let (start, binding) = (body.len(), self.binding());
+            let place =
+                Place { target, ids: &self.ids.current, previous: self.messages.last(), binding };
+            let out = &mut Writer(&mut body);
+            match target.protocol {
+                Protocol::Chat => chat::write_message(out, &place, message)?,
+                Protocol::Responses => responses::write_message(out, &place, message),
+                Protocol::Anthropic => anthropic::write_message(out, &place, message),
+            }
+            self.shown.iter_mut().for_each(|shown| shown.write(&body[start..]));
             self.messages.push(message.clone());
         }
-        out.raw(END);
+        body.extend_from_slice(END.as_bytes());
         self.body = body.into();
-        self.body.clone()
+        Ok(self.body.clone())
+    }
+
+    pub(super) fn binding(&self) -> Option<u64> {
+        self.shown.as_ref().map(|shown| shown.finish())
+    }
+
+    fn begin(&mut self, target: &Arc<Target>, request: &Request) -> Vec<u8> {
+        let (head, brief) =
+            (Some((target.clone(), request.brief.clone(), request.stream)), request.brief());
+        *self = Self { head, ..Self::default() };
+        if target.dialect.binds_thinking {
+            let shown = self.shown.insert(Box::default());
+            let tools =
+                brief.tools.iter().flat_map(|t| [&t.name, &*t.description, t.parameters.as_str()]);
+            tools.chain([&*brief.system]).for_each(|text| shown.write(text.as_bytes()));
+        }
+        let tools =
+            brief.tools.iter().map(|t| t.description.len() + t.parameters.as_str().len() + 96);
+        let mut body = Vec::with_capacity(tools.sum::<usize>() + brief.system.len() + 512);
+        let out = &mut Writer(&mut body);
+        out.raw(r#"{"model":"#).value(&target.model).raw(if request.stream {
+            r#","stream":true"#
+        } else {
+            ""
+        });
+        match target.protocol {
+            Protocol::Chat => chat::write_head(out, target, request),
+            Protocol::Responses => responses::write_head(out, target, brief),
+            Protocol::Anthropic => anthropic::write_head(out, target, brief),
+        }
+        body
+    }
+
+    fn reopen(&mut self) -> Vec<u8> {
+        let mut body: Vec<u8> = std::mem::take(&mut self.body).into();
+        body.truncate(body.len() - END.len());
+        body
     }
 
     fn is_extended_by(&self, target: &Arc<Target>, request: &Request) -> bool {
@@ -58,19 +110,16 @@ impl Encoder {
                 && Arc::ptr_eq(brief, &request.brief)
                 && *stream == request.stream
         });
+        // There is no body after a request that could not be encoded.
         same_head
+            && !self.body.is_empty()
             && self.messages.len() <= request.messages().len()
             && self.messages.iter().zip(request.messages()).all(|(old, new)| old.is(new))
     }
 }
 
-fn head_size(brief: &Brief) -> usize {
-    let tools = brief.tools.iter().map(|t| t.description.len() + t.parameters.as_str().len() + 96);
-    tools.sum::<usize>() + brief.system.len() + 512
-}
-
 /// The ids under which calls go back. A provider's own id is kept unless it is empty, repeats, or
-/// would be refused by another provider.
+/// would be refused.
 #[derive(Debug, Default)]
 struct WireIds {
     used: HashSet<Arc<str>>,
@@ -79,29 +128,30 @@ struct WireIds {
 }
 
 impl WireIds {
-    fn assign(&mut self, reply: &Reply) {
+    fn assign(&mut self, reply: &Reply, target: &Target) {
+        let is_accepted = |id: &str| match target.protocol {
+            _ if target.dialect.nine_character_ids => {
+                id.len() == 9 && id.chars().all(|c| c.is_ascii_alphanumeric())
+            }
+            Protocol::Chat => (1..=40).contains(&id.len()),
+            Protocol::Responses => (1..=64).contains(&id.len()),
+            Protocol::Anthropic => is_tool_name(id),
+        };
         self.current.clear();
         for call in &reply.calls {
-            let is_portable =
-                (1..=40).contains(&call.id.len()) && call.id.chars().all(is_name_character);
-            let mut id: Arc<str> = call.id.as_str().into();
-            let mut spare = self.used.len()..;
-            if !(is_portable && self.used.insert(id.clone())) {
-                let mut fresh = spare.by_ref().map(|number| Arc::from(format!("c{number:08}")));
-                id = fresh.find(|id: &Arc<str>| self.used.insert(id.clone())).unwrap_or(id);
-            }
-            self.current.push(id);
+            let own = is_accepted(&call.id).then(|| Arc::<str>::from(call.id.as_str()));
+            let fresh = (self.used.len()..).map(|number| Arc::from(format!("c{number:08}")));
+            self.current
+                .extend(own.into_iter().chain(fresh).find(|id| self.used.insert(id.clone())));
         }
     }
 }
 
 /// A name that a model made up, in a form that providers take back.
-pub(super) fn wire_name(name: &str) -> std::borrow::Cow<'_, str> {
-    if crate::spec::is_tool_name(name) {
-        return name.into();
+pub(super) fn wire_name(name: &str) -> Cow<'_, str> {
+    match name {
+        "" => "_".into(),
+        name if is_tool_name(name) => name.into(),
+        name => name.chars().take(64).map(|c| if is_name_character(c) { c } else { '_' }).collect(),
     }
-    let characters = name.chars().take(64).map(|c| if is_name_character(c) { c } else { '_' });
-    Some(characters.collect::<String>())
-        .filter(|name| !name.is_empty())
-        .map_or("_".into(), Into::into)
 }

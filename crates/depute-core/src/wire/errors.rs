@@ -4,9 +4,17 @@ use serde_json::Value;
 
 use crate::{ErrorKind, Failure};
 
-const QUOTA: [&str; 5] =
-    ["insufficient_quota", "spend_limit", "billing_error", "credit balance", "billing_hard_limit"];
-const OVERFLOW: [&str; 7] = [
+const QUOTA: &[&str] = &[
+    "insufficient_quota",
+    "spend_limit",
+    "billing_error",
+    "credit balance",
+    "exceeded_current_quota",
+    "billing_hard_limit",
+];
+const OVERFLOW: &[&str] = &[
+    "exceed context limit",
+    "input token count",
     "context_length_exceeded",
     "prompt is too long",
     "maximum context length",
@@ -15,7 +23,8 @@ const OVERFLOW: [&str; 7] = [
     "exceed_context_size",
     "exceeds the context window",
 ];
-const BAD_KEY: [&str; 5] = [
+const BAD_KEY: &[&str] = &[
+    "pass a valid api key",
     "invalid_api_key",
     "authentication_error",
     "permission_error",
@@ -58,13 +67,15 @@ fn text_of(value: &Value) -> String {
 fn classify(status: Option<u16>, body: &str) -> ErrorKind {
     let has = |signs: &[&str]| signs.iter().any(|sign| body.contains(sign));
     match status {
-        _ if has(&QUOTA) => ErrorKind::Quota,
+        _ if has(QUOTA) => ErrorKind::Quota,
         Some(402) => ErrorKind::Quota,
         Some(401 | 403) => ErrorKind::Auth,
         Some(429) => ErrorKind::RateLimit,
-        _ if has(&OVERFLOW) => ErrorKind::ContextOverflow,
-        _ if has(&BAD_KEY) => ErrorKind::Auth,
+        _ if has(OVERFLOW) => ErrorKind::ContextOverflow,
+        _ if has(BAD_KEY) => ErrorKind::Auth,
         _ if has(&["\"content_filter\"", "content_policy_violation"]) => ErrorKind::Filtered,
+        // Groq checks calls itself, and the next sample may well pass.
+        _ if has(&["tool_use_failed"]) => ErrorKind::Unavailable,
         Some(408) => ErrorKind::Timeout,
         Some(409 | 500..) => ErrorKind::Unavailable,
         Some(_) => ErrorKind::BadRequest,

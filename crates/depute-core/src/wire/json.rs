@@ -1,9 +1,11 @@
 //! Writing JSON piece by piece, and reading strings that arrive in pieces.
 
-use std::borrow::Cow;
-
 use serde::{Deserializer, Serialize};
 use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+use crate::ToolResult;
+use crate::spec::ToolSpec;
 
 /// Appends to a request body.
 pub(super) struct Writer<'a>(pub &'a mut Vec<u8>);
@@ -33,6 +35,35 @@ impl Writer<'_> {
     pub(super) fn member(&mut self, key: &str, value: &(impl Serialize + ?Sized)) -> &mut Self {
         self.next().value(key).raw(":").value(value)
     }
+
+    pub(super) fn members(&mut self, members: &Map<String, Value>) -> &mut Self {
+        members.iter().fold(self, |out, (key, value)| out.member(key, value))
+    }
+
+    /// Appends the members that define a tool.
+    pub(super) fn tool(&mut self, tool: &ToolSpec, schema_field: &str) -> &mut Self {
+        self.member("name", &tool.name).member("description", &tool.description);
+        self.member(schema_field, &tool.parameters)
+    }
+
+    /// Appends a system prompt. A mark on it keeps it and the tools cached from run to run.
+    pub(super) fn system(&mut self, text: &str, is_cached: bool) -> &mut Self {
+        if !is_cached {
+            return self.value(text);
+        }
+        self.raw(r#"[{"type":"text","cache_control":{"type":"ephemeral"},"text":"#)
+            .value(text)
+            .raw("}]")
+    }
+
+    /// Appends a result as text, for protocols that have no flag for errors.
+    pub(super) fn result(&mut self, result: &ToolResult) -> &mut Self {
+        self.value(&format_args!(
+            "{}{}",
+            if result.is_error { "Error: " } else { "" },
+            result.content
+        ))
+    }
 }
 
 /// Text that arrives as a series of JSON strings. Servers that count in UTF-16 may end one of them
@@ -45,6 +76,14 @@ pub(super) struct Pieces {
 }
 
 impl Pieces {
+    /// Appends JSON text, which should come in a string but may come as itself.
+    pub(super) fn push_json(&mut self, piece: &RawValue) {
+        match piece.get().starts_with('"') {
+            true => _ = self.push(piece),
+            false => self.text += piece.get(),
+        }
+    }
+
     /// Appends a JSON string and returns the new text. Any other value adds nothing.
     pub(super) fn push(&mut self, piece: &RawValue) -> &str {
         let start = self.text.len();
@@ -53,8 +92,7 @@ impl Pieces {
         };
         if self.half.is_none() && !inner.contains('\\') {
             self.text += inner;
-        } else if let (None, Ok(text)) = (&self.half, serde_json::from_str::<Cow<str>>(piece.get()))
-        {
+        } else if let (None, Ok(text)) = (&self.half, serde_json::from_str::<String>(piece.get())) {
             self.text += &text;
         } else {
             let mut escaped = self.half.take().unwrap_or_default() + inner;

@@ -2,33 +2,39 @@
 //!
 //! We send strictly and read leniently. A reply counts only once it has ended cleanly.
 
+mod anthropic;
 mod chat;
+mod counts;
 mod decoder;
+mod dialect;
 mod encoder;
 mod errors;
 mod json;
+mod layout;
+mod parameters;
+mod responses;
+mod strict;
 
 use std::sync::Arc;
 
 pub use chat::import;
 pub use decoder::{Decoder, Delta, MAX_CALLS};
+pub use dialect::{Dialect, Protocol};
 pub use encoder::Encoder;
 pub use errors::read_error;
+use serde_json::{Map, Value};
 
 /// The model that requests are encoded for.
 #[derive(Debug)]
 pub struct Target {
     /// The model's name, as its provider knows it.
     pub model: String,
-    /// Names the server and model. Reasoning state goes back only to its maker.
+    /// Names the server, protocol and model. Reasoning state goes back only to its maker.
     pub maker: Arc<str>,
-    /// How the provider departs from its protocol.
+    /// What the provider speaks.
+    pub protocol: Protocol,
+    /// How it departs from that.
     pub dialect: Dialect,
-}
-
-/// How a provider departs from its protocol.
-#[derive(Clone, Debug)]
-pub struct Dialect {
-    /// The field that limits a reply's length.
-    pub max_tokens_field: &'static str,
+    /// Further fields for each request. A request's own parameters go over them.
+    pub extra_body: Map<String, Value>,
 }

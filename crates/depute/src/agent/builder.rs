@@ -185,6 +185,7 @@ impl Member {
         }
         self.layer.check()?;
         self.profile = Arc::new(self.layer.over(&Profile::default()));
+        self.profile.check()?;
         if !self.inherits {
             let mut models =
                 self.profile.all().iter().filter_map(|settings| settings.model.as_ref());

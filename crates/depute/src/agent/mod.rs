@@ -139,7 +139,7 @@ impl Agent {
         let mut models = Vec::new();
         self.walk(self.0.member.profile(None), |model| {
             models.extend((!models.contains(model)).then(|| model.clone()));
-            model.provider().map(drop)
+            model.check_ready()
         })?;
         for model in models {
             model.warm_up().await?;
@@ -170,7 +170,7 @@ impl Agent {
         deps: &crate::Deps,
     ) -> Result<(), Failure> {
         let check = |profile| {
-            let reached = self.walk(profile, |model| model.provider().map(drop))?;
+            let reached = self.walk(profile, Model::check_ready)?;
             let tools = reached.into_iter().flat_map(|member| &member.tools);
             let needs =
                 tools.flat_map(|tool| tool.needed().iter().map(|need| (*need, tool.clone())));
@@ -200,6 +200,7 @@ impl Agent {
         let (mut queue, mut reached) = (vec![(&*self.0.member, profile)], Vec::new());
         while let Some((member, profile)) = queue.pop() {
             let within = |failure: Failure| failure.within(format_args!("agent `{}`", member.name));
+            profile.check().map_err(Failure::setup).map_err(within)?;
             for model in profile.all().iter().filter_map(|settings| settings.model.as_ref()) {
                 visit(model).map_err(within)?;
             }

@@ -44,9 +44,8 @@ pub(super) fn client_for(url: &Url) -> reqwest::Result<Arc<Client>> {
 }
 
 fn build(purpose: Purpose) -> reqwest::Result<Client> {
-    // Following a redirect would hand the conversation, and perhaps a key, to another host.
     let mut builder = Client::builder()
-        .redirect(redirect::Policy::none())
+        .redirect(redirect::Policy::custom(follow_within_origin))
         .retry(retry::never())
         .connect_timeout(CONNECT_TIMEOUT);
     if !purpose.is_secure {
@@ -57,4 +56,15 @@ fn build(purpose: Purpose) -> reqwest::Result<Client> {
         builder = builder.no_proxy();
     }
     builder.build()
+}
+
+/// Any other redirect would hand the conversation and the key to another host, or lose the body.
+fn follow_within_origin(attempt: redirect::Attempt) -> redirect::Action {
+    let keeps_body = matches!(attempt.status().as_u16(), 307 | 308);
+    let stays = attempt.previous().iter().all(|url| url.origin() == attempt.url().origin());
+    if keeps_body && stays && attempt.previous().len() <= 3 {
+        attempt.follow()
+    } else {
+        attempt.stop()
+    }
 }

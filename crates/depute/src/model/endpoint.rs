@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use depute_core::wire::Target;
+use depute_core::wire::{Protocol, Target};
 use reqwest::Url;
-use reqwest::header::{
-    AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, USER_AGENT,
-};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, USER_AGENT};
 use secrecy::{ExposeSecret, SecretString};
 
-use super::presets::{self, Preset};
-use super::{Config, Key};
+use super::config::{Config, Key, Server};
+use super::presets::Preset;
+use super::price::Tariff;
 
 const SILENCE: Duration = Duration::from_secs(600);
-const RETRIES: u32 = 2;
+/// The version that the recorded traffic has, and the last that takes `temperature`.
+const ANTHROPIC_VERSION: &str = "2023-06-01";
 /// Anything shorter is a placeholder, and hiding it would garble ordinary words.
 const SHORTEST_SECRET: usize = 6;
 
@@ -25,101 +25,92 @@ pub(super) struct Endpoint {
     pub(super) headers: HeaderMap,
     pub(super) target: Arc<Target>,
     pub(super) silence: Duration,
-    pub(super) retries: u32,
     secrets: Vec<SecretString>,
 }
 
-pub(super) fn check(config: &Config) -> Result<(), String> {
-    config.provider.as_deref().map(presets::find).transpose()?;
-    config.base_url.as_deref().map(|url| parse_url(url, "`base_url`")).transpose()?;
-    if let Some(Key::Variable(name)) = &config.key
-        && (name.is_empty() || !name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'))
-    {
+pub(super) fn check(server: &Server) -> Result<(), String> {
+    server.base_url.as_deref().map(|url| parse_url(url, "`base_url`")).transpose()?;
+    let is_name = |name: &str| {
+        // Keys such as Groq's are also letters, digits and `_`, but long and of mixed case.
+        let is_key_like =
+            name.len() > 24 && name.contains(char::is_lowercase) && name.contains(char::is_numeric);
+        !name.is_empty()
+            && !is_key_like
+            && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+    };
+    if matches!(&server.key, Some(Key::Variable(name)) if !is_name(name)) {
         // It may well be the key itself, so it is not repeated.
         return Err("`api_key_env` must be the name of an environment variable, not a key".into());
     }
-    if config.timeout == Some(Duration::ZERO) {
-        return Err("`timeout` must be above 0".into());
-    }
-    config
+    server
         .headers
         .iter()
         .try_for_each(|(name, value)| header(name, value.0.expose_secret()).map(drop))
 }
 
-/// The provider and the name that a model's settings amount to.
-pub(super) fn identify(config: &Config) -> Result<(&'static Preset, &str), String> {
-    let provider = config.provider.as_deref();
-    match (provider.or(config.base_url.as_ref().map(|_| "openai-chat")), &config.name) {
-        (Some(provider), Some(name)) => Ok((presets::find(provider)?, name)),
-        (None, Some(name)) => Err(format!(
-            "model `{name}` names no provider; write PROVIDER:NAME, such as `openai:{name}`, or set `base_url`"
-        )),
-        (Some(provider), None) => {
-            Err(format!("model `{provider}:` has no name; write `{provider}:NAME`"))
-        }
-        (None, None) => Err("it has no model, and no delegator to inherit one from".into()),
-    }
-}
-
 impl Endpoint {
-    pub(super) fn resolve(config: &Config, label: &str) -> Result<Self, String> {
-        check(config)?;
-        let (preset, name) = identify(config)?;
-        let mut url = match (&config.base_url, variable(preset.base_url_variable)) {
+    pub(super) fn resolve(config: &Config, label: &str) -> Result<(Self, Tariff), String> {
+        let ((preset, name), server) = (config.identify()?, &config.server);
+        let mut url = match (&server.base_url, variable(preset.base_url_variable)) {
             (Some(url), _) => parse_url(url, "`base_url`")?,
             (None, Some(url)) => parse_url(&url, preset.base_url_variable)?,
             (None, None) => parse_url(preset.base_url, "the provider's URL")?,
         };
         let is_own_host = Url::parse(preset.base_url).is_ok_and(|own| own.origin() == url.origin());
-        url.set_path(&format!("{}/chat/completions", url.path().trim_end_matches('/')));
+        let protocol = preset.protocol(config.provider.as_deref(), is_own_host);
+        let base = url.path().trim_end_matches('/').trim_end_matches(protocol.path());
+        let version = if base.ends_with("/v1") { "" } else { preset.version_path };
+        url.set_path(&format!("{base}{version}{}", protocol.path()));
 
-        let missing = |name: &str| format!("model `{label}` needs a key; set {name}");
-        let key = match &config.key {
-            Some(Key::Given(key)) => Some(key.0.expose_secret().trim().to_owned()),
-            Some(Key::Variable(name)) => Some(variable(name).ok_or_else(|| missing(name))?),
-            None => variable(preset.key_variable),
-        };
-        let key = key.filter(|key| !key.is_empty());
-        // Other servers often need none.
-        if key.is_none() && is_own_host {
-            return Err(missing(preset.key_variable));
-        }
-
+        // A server that users run themselves often needs no key.
+        let needs_key = is_own_host && url.scheme() == "https";
+        let mut private = Vec::from_iter(credential(server, preset, protocol, needs_key, label)?);
+        private.extend(
+            server
+                .headers
+                .iter()
+                .map(|(name, value)| (name.as_str(), value.0.expose_secret().into())),
+        );
         let mut headers = HeaderMap::new();
         headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        let agent = concat!("depute/", env!("CARGO_PKG_VERSION"));
-        headers.insert(USER_AGENT, HeaderValue::from_static(agent));
-        if let Some(key) = &key {
-            let bearer = header("authorization", &format!("Bearer {key}"));
-            let unfit = |_| format!("the key for `{label}` holds a character that no key has");
-            headers.insert(AUTHORIZATION, bearer.map_err(unfit)?.1);
+        headers.insert(
+            USER_AGENT,
+            HeaderValue::from_static(concat!("depute/", env!("CARGO_PKG_VERSION"))),
+        );
+        if protocol == Protocol::Anthropic {
+            headers.insert("anthropic-version", HeaderValue::from_static(ANTHROPIC_VERSION));
         }
-        let mut secrets: Vec<String> = key.into_iter().collect();
-        for (name, value) in &config.headers {
-            let value = value.0.expose_secret();
-            let (name, sensitive) = header(name, value)?;
-            headers.insert(name, sensitive);
-            secrets.extend(value.split_whitespace().last().map(Into::into));
+        let usual = preset
+            .header_variables
+            .iter()
+            .filter_map(|(name, from)| Some((*name, variable(from)?)));
+        for (name, value) in usual.chain(private.iter().cloned()) {
+            let (name, value) = header(name, &value)?;
+            headers.insert(name, value);
         }
-        secrets.extend(url.query_pairs().map(|(_, value)| value.into_owned()));
-        secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
+        let secrets = private
+            .iter()
+            .filter_map(|(_, value)| value.split_whitespace().last().map(String::from));
+        let secrets = secrets.chain(url.query_pairs().map(|(_, value)| value.into_owned()));
+        let secrets =
+            secrets.filter(|secret| secret.len() >= SHORTEST_SECRET).map(Into::into).collect();
 
-        let maker = format!("{}/{name}", url.authority()).into();
-        let mut dialect = preset.dialect.clone();
-        if !is_own_host {
-            // Other servers ignore or refuse OpenAI's newer name.
-            dialect.max_tokens_field = "max_tokens";
-        }
-        Ok(Self {
-            label: label.into(),
-            url,
-            headers,
-            target: Arc::new(Target { model: name.into(), maker, dialect }),
-            silence: config.timeout.unwrap_or(SILENCE),
-            retries: config.retries.unwrap_or(RETRIES),
-            secrets: secrets.into_iter().map(Into::into).collect(),
-        })
+        let target = Arc::new(Target {
+            model: name.into(),
+            maker: format!("{}{} {name}", url.authority(), protocol.path()).into(),
+            protocol,
+            dialect: preset.dialect(name, is_own_host, &config.quirks)?,
+            extra_body: server.extra_body.clone(),
+        });
+        let listing =
+            preset.prices.filter(|_| preset.serves(name, is_own_host)).map(|id| (id, name.into()));
+        let tariff = Tariff {
+            listing,
+            bills_reasoning_apart: preset.bills_reasoning_apart,
+            ..Tariff::default()
+        };
+        let silence = config.timeout.unwrap_or(SILENCE);
+        Ok((Self { label: label.into(), url, headers, target, silence, secrets }, tariff))
     }
 
     /// Servers echo keys in their errors.
@@ -128,6 +119,33 @@ impl Endpoint {
             text.replace(secret.expose_secret(), "[redacted]")
         };
         self.secrets.iter().fold(text.to_owned(), hide)
+    }
+}
+
+/// The header that carries the key, if there is one.
+fn credential(
+    server: &Server,
+    preset: &Preset,
+    protocol: Protocol,
+    is_needed: bool,
+    label: &str,
+) -> Result<Option<(&'static str, String)>, String> {
+    let missing = |name: &str| format!("model `{label}` needs a key; set {name}");
+    let (key, token) = match &server.key {
+        Some(Key::Given(key)) => {
+            (Some(key.0.expose_secret().trim().to_owned()).filter(|k| !k.is_empty()), None)
+        }
+        Some(Key::Variable(name)) => (Some(variable(name).ok_or_else(|| missing(name))?), None),
+        None => (variable(preset.key_variable), variable(preset.token_variable)),
+    };
+    if key.iter().chain(&token).any(|key| !key.chars().all(|c| c.is_ascii_graphic())) {
+        return Err(format!("the key for `{label}` holds a space or a character that no key has"));
+    }
+    match (key, token) {
+        (Some(key), _) if protocol == Protocol::Anthropic => Ok(Some(("x-api-key", key))),
+        (Some(key), _) | (None, Some(key)) => Ok(Some(("authorization", format!("Bearer {key}")))),
+        (None, None) if is_needed && server.headers.is_empty() => Err(missing(preset.key_variable)),
+        (None, None) => Ok(None),
     }
 }
 

@@ -1,21 +1,29 @@
 //! Models: which one, where, and with what key.
 
 mod client;
+mod config;
 mod endpoint;
-pub(crate) mod presets;
+mod presets;
+mod price;
 mod provider;
 mod remote;
+mod service;
 
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use secrecy::{ExposeSecret, SecretString};
+use serde_json::Value;
+use tokio::sync::Semaphore;
 
+use config::{Config, Key, Secret, Shared};
+pub(crate) use presets::is_key_variable;
+pub use price::Price;
 pub use provider::{Live, Provider};
+use service::{Pace, Service};
 
-use crate::{Failure, Reply, Request};
+use crate::{ErrorKind, Failure, Reply, Request, Usage};
 
 /// A language model. A string such as `"openai:gpt-4.1-mini"` converts to one.
 ///
@@ -35,43 +43,9 @@ struct Inner {
     config: Config,
     label: String,
     /// Made at first use, so that building and checking a team needs no key.
-    provider: OnceLock<Arc<dyn Provider>>,
-}
-
-#[derive(Clone, Default, PartialEq)]
-struct Config {
-    provider: Option<String>,
-    name: Option<String>,
-    custom: Option<Custom>,
-    base_url: Option<String>,
-    key: Option<Key>,
-    headers: Vec<(String, Secret)>,
-    timeout: Option<Duration>,
-    retries: Option<u32>,
-}
-
-#[derive(Clone, PartialEq)]
-enum Key {
-    Given(Secret),
-    Variable(String),
-}
-
-#[derive(Clone)]
-struct Secret(SecretString);
-
-impl PartialEq for Secret {
-    fn eq(&self, other: &Self) -> bool {
-        self.0.expose_secret() == other.0.expose_secret()
-    }
-}
-
-#[derive(Clone)]
-struct Custom(Arc<dyn Provider>);
-
-impl PartialEq for Custom {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
+    service: OnceLock<Service>,
+    /// The fallbacks, with their gaps filled from this model.
+    fallbacks: Vec<Model>,
 }
 
 impl Model {
@@ -99,37 +73,83 @@ impl Model {
 
     /// A model of your own.
     pub fn from_provider(provider: impl Provider) -> Self {
-        Self::from_config(Config { custom: Some(Custom(Arc::new(provider))), ..Config::default() })
+        Self::from_config(Config { custom: Some(Shared(Arc::new(provider))), ..Config::default() })
     }
 
     /// Where the provider's API is.
     pub fn base_url(self, url: impl Into<String>) -> Self {
-        self.change(|config| config.base_url = Some(url.into()))
+        self.change(|config| config.server.base_url = Some(url.into()))
     }
 
     /// The key.
     pub fn api_key(self, key: impl Into<String>) -> Self {
-        self.change(|config| config.key = Some(Key::Given(Secret(key.into().into()))))
+        self.change(|config| config.server.key = Some(Key::Given(Secret(key.into().into()))))
     }
 
     /// The environment variable that holds the key.
     pub fn api_key_env(self, variable: impl Into<String>) -> Self {
-        self.change(|config| config.key = Some(Key::Variable(variable.into())))
+        self.change(|config| config.server.key = Some(Key::Variable(variable.into())))
     }
 
     /// Adds a header to each request. Its value is treated as a secret.
     pub fn header(self, name: impl Into<String>, value: impl Into<String>) -> Self {
-        self.change(|config| config.headers.push((name.into(), Secret(value.into().into()))))
+        self.change(|config| config.server.headers.push((name.into(), Secret(value.into().into()))))
     }
 
     /// How long the server may be silent before a request is given up. The default is 10 minutes.
     pub fn timeout(self, silence: Duration) -> Self {
-        self.change(|config| config.timeout = Some(silence))
+        let fault = silence.is_zero().then(|| "`timeout` must be above 0".into());
+        self.refuse(fault).change(|config| config.timeout = Some(silence))
     }
 
     /// How often a request is sent again after a failure that may pass. The default is 2.
     pub fn retries(self, retries: u32) -> Self {
         self.change(|config| config.retries = Some(retries))
+    }
+
+    /// Adds a field to the body of each request. A null removes a field that we would send.
+    pub fn extra(self, name: &str, value: impl Into<Value>) -> Self {
+        let fault = crate::settings::check_extra(name).err();
+        self.refuse(fault)
+            .change(|config| _ = config.server.extra_body.insert(name.into(), value.into()))
+    }
+
+    /// Overrides one key of what is known about the provider and the model, such as
+    /// `max_tokens_field`. docs/providers.md lists them.
+    pub fn dialect(self, key: &str, value: impl Into<Value>) -> Self {
+        self.change(|config| _ = config.quirks.insert(key.into(), value.into()))
+    }
+
+    /// Replaces the prices of the bundled table.
+    pub fn price(self, price: Price) -> Self {
+        let fault = (!price.is_valid()).then(|| "a `price` must be 0 or more".into());
+        self.refuse(fault).change(|config| config.price = Some(price))
+    }
+
+    /// A model to ask when this one, after its retries, is unavailable, rate-limited or out of
+    /// quota. Fallbacks are tried in the order in which they were added.
+    pub fn fallback(self, model: impl Into<Self>) -> Self {
+        self.change(|config| config.fallbacks.push(model.into()))
+    }
+
+    /// The most requests in flight, over all runs and agents that use this model or a clone of it.
+    pub fn max_concurrent(self, requests: u32) -> Self {
+        let fault = (requests == 0).then(|| "`max_concurrent` must be at least 1".into());
+        let slots =
+            Shared(Arc::new(Semaphore::new((requests as usize).min(Semaphore::MAX_PERMITS))));
+        self.refuse(fault).change(|config| config.server.slots = Some(slots))
+    }
+
+    /// The most requests a minute, evenly spaced and shared in the same way. Retries count.
+    pub fn requests_per_minute(self, per_minute: u32) -> Self {
+        let fault = (per_minute == 0).then(|| "`requests_per_minute` must be at least 1".into());
+        let pace = Shared(Arc::new(Pace { per_minute, next: None.into() }));
+        self.refuse(fault).change(|config| config.server.pace = Some(pace))
+    }
+
+    /// Keeps a mistake for `build()` to report.
+    fn refuse(self, fault: Option<String>) -> Self {
+        self.change(|config| config.fault = config.fault.take().or(fault))
     }
 
     fn change(self, change: impl FnOnce(&mut Config)) -> Self {
@@ -140,49 +160,32 @@ impl Model {
 
     fn from_config(config: Config) -> Self {
         let label = match (&config.custom, &config.provider, &config.name) {
-            (Some(Custom(provider)), ..) => provider.name().into(),
+            (Some(Shared(provider)), ..) => provider.name().into(),
             (_, None, None) => "inherited".into(),
             (_, None, Some(name)) => name.clone(),
             (_, Some(provider), name) => format!("{provider}:{}", name.as_deref().unwrap_or("")),
         };
-        Self(Arc::new(Inner { config, label, provider: OnceLock::new() }))
+        let alone = Config { fallbacks: Vec::new(), ..config.clone() };
+        let fallbacks =
+            config.fallbacks.iter().map(|other| Self::from_config(other.0.config.or(&alone)));
+        let fallbacks =
+            fallbacks.flat_map(|other| other.chain().cloned().collect::<Vec<_>>()).collect();
+        Self(Arc::new(Inner { config, label, service: OnceLock::new(), fallbacks }))
+    }
+
+    /// The model and its fallbacks, in the order in which they are asked.
+    fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::once(self).chain(&self.0.fallbacks)
     }
 
     /// Whether it leaves both the provider and the name to a wider model.
     pub(crate) fn is_inherited(&self) -> bool {
-        let Config { provider, name, custom, .. } = &self.0.config;
-        provider.is_none() && name.is_none() && custom.is_none()
+        self.0.config.is_inherited()
     }
 
-    /// This model, with `wider` filling the gaps. A key and headers stay with the provider and the
-    /// base URL that they were given for.
+    /// This model, with `wider` filling the gaps.
     pub(crate) fn or(&self, wider: &Self) -> Self {
-        let (own, outer) = (&self.0.config, &wider.0.config);
-        if own.custom.is_some() || (outer.custom.is_some() && !self.is_inherited()) {
-            return self.clone();
-        }
-        if outer.custom.is_some() {
-            return wider.clone();
-        }
-        let preset =
-            |config: &Config| Some(presets::find(config.provider.as_ref()?).ok()?.names[0]);
-        let same_provider = own.provider.is_none() || preset(own) == preset(outer);
-        let trimmed =
-            |url: &'_ Option<String>| url.as_ref().map(|u| u.trim_end_matches('/').to_owned());
-        let same_url = own.base_url.is_none() || trimmed(&own.base_url) == trimmed(&outer.base_url);
-        let nothing = Config::default();
-        let place = if same_provider && same_url { outer } else { &nothing };
-        let headers = place.headers.iter().chain(&own.headers).cloned().collect();
-        let merged = Config {
-            provider: own.provider.clone().or(outer.provider.clone()),
-            name: own.name.clone().or(outer.name.clone()),
-            custom: None,
-            base_url: own.base_url.clone().or(place.base_url.clone()),
-            key: own.key.clone().or(place.key.clone()),
-            headers,
-            timeout: own.timeout.or(outer.timeout),
-            retries: own.retries.or(outer.retries),
-        };
+        let merged = self.0.config.or(&wider.0.config);
         // A model that adds nothing is kept, and with it what it has already set up.
         let unchanged = [self, wider].into_iter().find(|model| model.0.config == merged);
         unchanged.cloned().unwrap_or_else(|| Self::from_config(merged))
@@ -190,25 +193,51 @@ impl Model {
 
     /// Finds mistakes in what is set, without reading the environment.
     pub(crate) fn check(&self) -> Result<(), String> {
-        endpoint::check(&self.0.config)
+        self.0.config.check()
     }
 
     /// Checks that no wider model is needed to say which model this is.
     pub(crate) fn check_complete(&self) -> Result<(), String> {
-        match self.0.config.custom {
-            Some(_) => Ok(()),
-            None => endpoint::identify(&self.0.config).map(drop),
-        }
+        let mut remote = self.chain().map(|model| &model.0.config).filter(|c| c.custom.is_none());
+        remote.try_for_each(|config| config.identify().map(drop))
     }
 
-    /// What requests go to. This is where a missing key shows.
-    pub(crate) fn provider(&self) -> Result<&dyn Provider, Failure> {
-        let Inner { config, label, provider } = &*self.0;
-        if let Some(ready) = config.custom.as_ref().map(|custom| &custom.0).or(provider.get()) {
-            return Ok(&**ready);
+    /// Checks that it and its fallbacks have their keys.
+    pub(crate) fn check_ready(&self) -> Result<(), Failure> {
+        self.chain().try_for_each(|model| model.service().map(drop))
+    }
+
+    fn service(&self) -> Result<&Service, Failure> {
+        let Inner { config, label, service, .. } = &*self.0;
+        if let Some(ready) = service.get() {
+            return Ok(ready);
         }
-        let endpoint = endpoint::Endpoint::resolve(config, label).map_err(Failure::setup)?;
-        Ok(&**provider.get_or_init(|| Arc::new(endpoint)))
+        let connected = config.connect(label).map_err(Failure::setup)?;
+        Ok(service.get_or_init(|| connected))
+    }
+
+    /// Asks this model, and then its fallbacks. The usage covers every try.
+    pub(crate) async fn reply(&self, request: &Request, live: &mut Live) -> Result<Reply, Failure> {
+        use ErrorKind::{BadReply, Quota};
+        let (mut spent, mut earlier) = (Usage::default(), String::new());
+        let (mut model, mut others) = (self, self.0.fallbacks.iter());
+        loop {
+            let mut failure = match model.service()?.complete(request, live, &mut spent).await {
+                Ok(mut reply) => {
+                    reply.usage = spent;
+                    return Ok(reply);
+                }
+                Err(failure) => failure,
+            };
+            failure.message.insert_str(0, &earlier);
+            let may_pass = failure.kind.is_transient() || matches!(failure.kind, Quota | BadReply);
+            let Some(next) = others.next().filter(|_| may_pass) else {
+                failure.partial.get_or_insert_default().usage = spent;
+                return Err(failure);
+            };
+            live.reset();
+            (model, earlier) = (next, failure.message + "; then ");
+        }
     }
 }
 
@@ -220,11 +249,12 @@ impl Provider for Model {
     }
 
     async fn warm_up(&self) -> Result<(), Failure> {
-        self.provider()?.warm_up().await
+        self.check_ready()?;
+        self.service()?.provider.warm_up().await
     }
 
     async fn complete(&self, request: &Request, live: &mut Live) -> Result<Reply, Failure> {
-        self.provider()?.complete(request, live).await
+        self.reply(request, live).await
     }
 }
 

@@ -1,33 +1,102 @@
-//! What is known about each provider.
+//! What is known about each provider. The facts are in presets.json.
+
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use depute_core::suggest;
-use depute_core::wire::Dialect;
+use depute_core::wire::{Dialect, Protocol};
+use serde::Deserialize;
+use serde_json::{Map, Value};
 
-/// One provider.
-#[derive(Debug)]
-pub(crate) struct Preset {
+/// Some keys of a [`Dialect`].
+pub(super) type Quirks = Map<String, Value>;
+
+/// One provider. The default is any other server, to which no variable's key is sent.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub(super) struct Preset {
     /// The first name is the usual one.
-    pub(crate) names: &'static [&'static str],
-    pub(crate) base_url: &'static str,
-    pub(crate) base_url_variable: &'static str,
-    pub(crate) key_variable: &'static str,
-    pub(crate) dialect: Dialect,
+    pub(super) names: Vec<&'static str>,
+    pub(super) base_url: &'static str,
+    /// Follows a base URL that does not end in `/v1`, as in the provider's own SDK.
+    pub(super) version_path: &'static str,
+    pub(super) base_url_variable: &'static str,
+    pub(super) key_variable: &'static str,
+    /// Holds a bearer token, for a provider whose key has a header of its own.
+    pub(super) token_variable: &'static str,
+    pub(super) header_variables: BTreeMap<&'static str, &'static str>,
+    /// Its name in the price table.
+    pub(super) prices: Option<&'static str>,
+    /// Its count of output tokens leaves out reasoning, which it bills all the same.
+    pub(super) bills_reasoning_apart: bool,
+    protocol: Protocol,
+    dialect: Quirks,
+    /// These two hold only at the provider's own host.
+    own_protocol: Option<Protocol>,
+    own_dialect: Quirks,
+    /// Quirks by the start of a model's name. Later rows go over earlier ones.
+    models: Vec<(Vec<&'static str>, Quirks)>,
 }
 
-pub(crate) static PRESETS: [Preset; 1] = [Preset {
-    names: &["openai", "openai-chat"],
-    base_url: "https://api.openai.com/v1",
-    base_url_variable: "OPENAI_BASE_URL",
-    key_variable: "OPENAI_API_KEY",
-    dialect: Dialect { max_tokens_field: "max_completion_tokens" },
-}];
+#[expect(clippy::expect_used, reason = "the file is ours, and every test reads it")]
+static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("presets.json")).expect("presets.json is valid")
+});
 
-pub(crate) fn find(name: &str) -> Result<&'static Preset, String> {
+pub(super) static ANY_SERVER: LazyLock<Preset> = LazyLock::new(Preset::default);
+
+pub(super) fn find(name: &str) -> Result<&'static Preset, String> {
     if name == "local" {
         return Err("`local` is the embedded model; in Rust, use `depute_local::model()`".into());
     }
     PRESETS.iter().find(|preset| preset.names.contains(&name)).ok_or_else(|| {
-        let names = PRESETS.iter().flat_map(|preset| preset.names).copied().chain(["local"]);
+        let names = PRESETS.iter().flat_map(|preset| &preset.names).copied().chain(["local"]);
         format!("unknown provider `{name}`; {}", suggest(name, names))
     })
+}
+
+/// Whether some provider reads its key from this variable.
+pub(crate) fn is_key_variable(name: &str) -> bool {
+    PRESETS.iter().any(|preset| [preset.key_variable, preset.token_variable].contains(&name))
+}
+
+impl Preset {
+    pub(super) fn protocol(&self, provider: Option<&str>, is_own_host: bool) -> Protocol {
+        match provider {
+            Some("openai-chat") => Protocol::Chat,
+            Some("openai-responses") => Protocol::Responses,
+            _ => self.own_protocol.filter(|_| is_own_host).unwrap_or(self.protocol),
+        }
+    }
+
+    fn rows_for(&self, model: &str) -> impl Iterator<Item = &Quirks> {
+        // A fine-tuned model is named `ft:BASE:...`.
+        let model = model.strip_prefix("ft:").unwrap_or(model);
+        let rows = self
+            .models
+            .iter()
+            .filter(|(starts, _)| starts.iter().any(|start| model.starts_with(start)));
+        rows.map(|(_, quirks)| quirks)
+    }
+
+    /// Whether the model is the provider's own, and not another server's that speaks its protocol.
+    pub(super) fn serves(&self, model: &str, is_own_host: bool) -> bool {
+        is_own_host || self.own_protocol.is_none() || self.rows_for(model).next().is_some()
+    }
+
+    pub(super) fn dialect(
+        &self,
+        model: &str,
+        is_own_host: bool,
+        given: &Quirks,
+    ) -> Result<Dialect, String> {
+        let own = is_own_host.then_some(&self.own_dialect);
+        let layers =
+            [&self.dialect].into_iter().chain(own).chain(self.rows_for(model)).chain([given]);
+        read_dialect(layers.flat_map(Map::clone).collect())
+    }
+}
+
+pub(super) fn read_dialect(quirks: Quirks) -> Result<Dialect, String> {
+    serde_json::from_value(quirks.into()).map_err(|error| format!("the model's `dialect`: {error}"))
 }

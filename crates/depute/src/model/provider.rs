@@ -29,7 +29,8 @@ pub struct Live {
     audience: Option<(Outbox, AgentPath)>,
     /// A plan's text is not for the user.
     speaks: bool,
-    sent_text: bool,
+    /// How many bytes of text have been passed on.
+    sent_text: usize,
     sent_reasoning: bool,
     /// Travels with the conversation, so that each turn encodes only what is new.
     pub(crate) encoder: Encoder,
@@ -46,8 +47,11 @@ impl Live {
 
     /// Passes on a piece of the reply's text.
     pub fn text(&mut self, text: &str) {
-        if self.speaks && !text.is_empty() {
-            self.sent_text |= self.send(|agent| Event::TextDelta { agent, text: text.into() });
+        if self.speaks
+            && !text.is_empty()
+            && self.send(|agent| Event::TextDelta { agent, text: text.into() })
+        {
+            self.sent_text += text.len();
         }
     }
 
@@ -61,17 +65,20 @@ impl Live {
 
     /// Withdraws all that was passed on, before another try.
     pub fn reset(&mut self) {
-        if std::mem::take(&mut self.sent_text) | std::mem::take(&mut self.sent_reasoning) {
+        if (std::mem::take(&mut self.sent_text) > 0) | std::mem::take(&mut self.sent_reasoning) {
             self.send(|agent| Event::TextReset { agent });
         }
     }
 
-    /// Passes on whatever was not streamed.
+    /// Passes on whatever was not streamed, or all of a reply that is not what was streamed.
     pub(crate) fn catch_up(&mut self, reply: &Reply) {
+        if self.sent_text != 0 && self.sent_text != reply.text.len() {
+            self.reset();
+        }
         if !self.sent_reasoning {
             self.reasoning(&reply.reasoning);
         }
-        if !self.sent_text {
+        if self.sent_text == 0 {
             self.text(&reply.text);
         }
     }

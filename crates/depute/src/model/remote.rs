@@ -1,11 +1,14 @@
-//! One request to an HTTP API, tried again where that may help.
+//! One request to an HTTP API.
 
 use std::error::Error as _;
 use std::pin::pin;
-use std::time::Duration;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Poll;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
+use depute_core::Retry;
 use depute_core::wire::{Decoder, Delta, read_error};
 use futures_util::{Stream, StreamExt, stream};
 use reqwest::header::{CONTENT_TYPE, HeaderMap, LOCATION};
@@ -20,10 +23,10 @@ use crate::{ErrorKind, Failure, Live, Provider, Reply, Request};
 /// The most bytes in a reply. A stream spends some 300 bytes on each token.
 const MAX_STREAM: usize = 256 << 20;
 const MAX_BODY: usize = 64 << 20;
+const MAX_EVENT: usize = 32 << 20;
 const MAX_ERROR_BODY: usize = 1 << 20;
 /// How long to wait for the end of a body whose last event has come, to keep the connection.
 const LINGER: Duration = Duration::from_millis(100);
-const LONGEST_DELAY: Duration = Duration::from_secs(120);
 
 #[async_trait]
 impl Provider for Endpoint {
@@ -32,33 +35,50 @@ impl Provider for Endpoint {
     }
 
     async fn complete(&self, request: &Request, live: &mut Live) -> Result<Reply, Failure> {
-        let body = live.encoder.encode(&self.target, request);
-        let mut tries = 0;
-        loop {
-            let mut asked_delay = None;
-            let mut failure = match self.send(body.clone()).await {
-                Ok(response) => {
-                    asked_delay = retry_after(&response);
-                    match self.receive(response, request.stream, live).await {
-                        Ok(reply) => return Ok(reply),
-                        Err(failure) => failure,
-                    }
-                }
-                Err(failure) => failure,
-            };
-            let delay = asked_delay.unwrap_or_else(|| backoff(tries));
-            if !failure.kind.is_transient() || tries >= self.retries || delay > LONGEST_DELAY {
-                failure.message = self.redact(&failure.message);
-                return Err(failure.within(format_args!("model `{}`", self.label)));
+        self.exchange(request, live).await.map_err(|mut failure| {
+            failure.message = self.redact(&failure.message);
+            if let Some(partial) = &mut failure.partial {
+                (partial.text, partial.reasoning) =
+                    (self.redact(&partial.text), self.redact(&partial.reasoning));
             }
-            tries += 1;
-            live.reset();
-            tokio::time::sleep(delay).await;
-        }
+            failure.within(format_args!("model `{}`", self.label))
+        })
     }
 }
 
 impl Endpoint {
+    async fn exchange(&self, request: &Request, live: &mut Live) -> Result<Reply, Failure> {
+        let response = self.send(live.encoder.encode(&self.target, request)?).await?;
+        if !response.status().is_success() {
+            return Err(self.rejection(response).await);
+        }
+        let kind = header(response.headers(), CONTENT_TYPE.as_str()).unwrap_or_default();
+        let is_stream = kind.contains("event-stream")
+            || (request.stream && !kind.contains("json") && !kind.contains("html"));
+        let stops = self.target.unenforced_stops(request.brief());
+        let mut decoder = Decoder::new(&self.target, &live.encoder);
+        let read = if is_stream {
+            // Text that we may have to cut is held back.
+            let holds_text = stops.clone().next().is_some();
+            let mut pass_on = |delta: Delta| match delta {
+                Delta::Text(_) if holds_text => {}
+                Delta::Text(text) => live.text(text),
+                Delta::Reasoning(text) => live.reasoning(text),
+            };
+            self.read_events(response, &mut decoder, &mut pass_on).await
+        } else {
+            match std::str::from_utf8(&self.read_whole(response, MAX_BODY).await?) {
+                Ok(text) => decoder.whole(text.trim_start_matches('\u{feff}').trim_start()),
+                Err(_) => Err(Failure::new(ErrorKind::Unavailable, "the reply is not UTF-8")),
+            }
+        };
+        let mut reply = decoder.finish(read.err())?;
+        if let Some(end) = stops.filter_map(|stop| reply.text.find(stop)).min() {
+            reply.text.truncate(end);
+        }
+        Ok(reply)
+    }
+
     async fn send(&self, body: Bytes) -> Result<Response, Failure> {
         let client = client_for(&self.url).map_err(|error| self.unreachable(error))?;
         let mut request = reqwest::Request::new(Method::POST, self.url.clone());
@@ -69,43 +89,23 @@ impl Endpoint {
         sent.map_err(|error| self.unreachable(error))
     }
 
-    async fn receive(
-        &self,
-        response: Response,
-        streams: bool,
-        live: &mut Live,
-    ) -> Result<Reply, Failure> {
-        let status = response.status();
+    async fn rejection(&self, response: Response) -> Failure {
+        let (status, headers) = (response.status(), response.headers());
         if status.is_redirection() {
-            let place = header(response.headers(), LOCATION.as_str()).unwrap_or("elsewhere");
-            let message =
-                format!("HTTP {status}: redirects are not followed; set `base_url` for {place}");
-            let mut failure = Failure::new(ErrorKind::BadRequest, message);
-            failure.status = Some(status.as_u16());
-            return Err(failure);
+            let place = header(headers, LOCATION.as_str()).unwrap_or("elsewhere");
+            let words = format!(
+                "this redirect is not followed; if {place} is right, set `base_url` to match"
+            );
+            return read_error(Some(status.as_u16()), &words);
         }
-        if !status.is_success() {
-            let body = self.read_whole(response, MAX_ERROR_BODY).await.unwrap_or_default();
-            return Err(read_error(Some(status.as_u16()), &String::from_utf8_lossy(&body)));
-        }
-        let kind = header(response.headers(), CONTENT_TYPE.as_str()).unwrap_or_default();
-        let is_stream = kind.contains("event-stream")
-            || (streams && !kind.contains("json") && !kind.contains("html"));
-        let mut decoder = Decoder::new(&self.target);
-        let mut pass_on = |delta: Delta| match delta {
-            Delta::Text(text) => live.text(text),
-            Delta::Reasoning(text) => live.reasoning(text),
-        };
-        let read = if is_stream {
-            self.read_events(response, &mut decoder, &mut pass_on).await
-        } else {
-            let body = self.read_whole(response, MAX_BODY).await?;
-            match std::str::from_utf8(&body) {
-                Ok(text) => decoder.whole(text.trim_start_matches('\u{feff}'), &mut |_| {}),
-                Err(_) => Err(Failure::new(ErrorKind::Unavailable, "the reply is not UTF-8")),
-            }
-        };
-        decoder.finish(read.err())
+        let (verdict, delay) =
+            (header(headers, "x-should-retry").and_then(|v| v.parse().ok()), asked_delay(headers));
+        let body = self.read_whole(response, MAX_ERROR_BODY).await.unwrap_or_default();
+        let mut failure = read_error(Some(status.as_u16()), &String::from_utf8_lossy(&body));
+        let is_hopeless = matches!(failure.kind, ErrorKind::Auth | ErrorKind::Quota);
+        let is_worth_a_try = !is_hopeless && verdict.unwrap_or(failure.kind.is_transient());
+        failure.retry = if is_worth_a_try { Retry::After(delay) } else { Retry::Never };
+        failure
     }
 
     async fn read_whole(&self, response: Response, limit: usize) -> Result<Vec<u8>, Failure> {
@@ -124,11 +124,22 @@ impl Endpoint {
     ) -> Result<(), Failure> {
         // Some servers leave their last event unterminated.
         let terminator = stream::iter([Ok(Bytes::from_static(b"\n\n"))]);
-        let mut events =
-            pin!(SseByteStream::new(self.chunks(response, MAX_STREAM).chain(terminator)));
+        let unparsed = AtomicUsize::new(0);
+        let chunks = self.chunks(response, MAX_STREAM).chain(terminator).map(|chunk| {
+            let chunk = chunk?;
+            let size = unparsed.load(Ordering::Relaxed);
+            unparsed.store(size + chunk.len(), Ordering::Relaxed);
+            if size > MAX_EVENT {
+                Err(too_large("an event of the reply", MAX_EVENT))
+            } else {
+                Ok(chunk)
+            }
+        });
+        let mut events = pin!(SseByteStream::new(chunks));
         while let Some(event) = events.next().await {
-            let data = match event {
-                Ok(event) => event.data.unwrap_or_default(),
+            unparsed.store(0, Ordering::Relaxed);
+            let event = match event {
+                Ok(event) => event,
                 Err(_) if decoder.has_ended() => break,
                 Err(sse_stream::Error::Body(error)) if error.is::<Failure>() => {
                     return error.downcast().map_or(Ok(()), |failure| Err(*failure));
@@ -138,7 +149,7 @@ impl Endpoint {
                     return Err(Failure::new(ErrorKind::Unavailable, message));
                 }
             };
-            if decoder.event(&data, pass_on)? {
+            if decoder.event(event.event.as_deref(), &event.data.unwrap_or_default(), pass_on)? {
                 let _ = timeout(LINGER, events.next()).await;
                 break;
             }
@@ -156,7 +167,6 @@ impl Endpoint {
         let mut quiet = Box::pin(tokio::time::sleep(self.silence));
         let (mut size, mut is_waiting) = (0, false);
         stream::poll_fn(move |cx| {
-            use std::task::Poll;
             let Poll::Ready(chunk) = body.poll_next_unpin(cx) else {
                 if !std::mem::replace(&mut is_waiting, true) {
                     quiet.set(tokio::time::sleep(self.silence));
@@ -167,11 +177,7 @@ impl Endpoint {
             Poll::Ready(chunk.map(|chunk| {
                 let chunk = chunk.map_err(|error| self.unreachable(error))?;
                 size += chunk.len();
-                if size > limit {
-                    let message = format!("the reply is over the limit of {} MiB", limit >> 20);
-                    return Err(Failure::new(ErrorKind::BadReply, message));
-                }
-                Ok(chunk)
+                if size > limit { Err(too_large("the reply", limit)) } else { Ok(chunk) }
             }))
         })
     }
@@ -195,14 +201,19 @@ fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
-/// Some providers send the header with replies that succeed, where it means nothing.
-fn retry_after(response: &Response) -> Option<Duration> {
-    let seconds = Some(response).filter(|response| !response.status().is_success());
-    Duration::try_from_secs_f64(header(seconds?.headers(), "retry-after")?.parse().ok()?).ok()
+fn too_large(what: &str, limit: usize) -> Failure {
+    Failure::new(ErrorKind::BadReply, format!("{what} is over the limit of {} MiB", limit >> 20))
 }
 
-/// Half a second, doubling up to eight, less up to a quarter so that clients spread out.
-fn backoff(tries: u32) -> Duration {
-    let jitter = f64::from(getrandom::u32().unwrap_or(0)) / f64::from(u32::MAX) / 4.0;
-    Duration::from_millis(500 << tries.min(4)).mul_f64(1.0 - jitter)
+fn asked_delay(headers: &HeaderMap) -> Option<Duration> {
+    let number = |name| header(headers, name)?.trim().parse::<f64>().ok();
+    let seconds =
+        number("retry-after-ms").map(|milliseconds| milliseconds / 1e3).or(number("retry-after"));
+    let date = || httpdate::parse_http_date(header(headers, "retry-after")?).ok();
+    match seconds {
+        Some(seconds) if seconds > 0.0 => {
+            Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+        }
+        _ => date()?.duration_since(SystemTime::now()).ok(),
+    }
 }

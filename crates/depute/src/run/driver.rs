@@ -34,6 +34,8 @@ pub(super) struct Driver {
     pub(super) news: Vec<Event>,
     /// Whether a tool may have acted, in which case even a failed run leaves a trace in its session.
     has_acted: bool,
+    /// Whether its version of the run is the real one: the journal, if any, has taken it as the writer.
+    is_writer: bool,
 }
 
 pub(super) async fn drive(run: Run, outbox: Option<Outbox>) -> Result<Outcome, Error> {
@@ -65,7 +67,7 @@ pub(super) async fn drive(run: Run, outbox: Option<Outbox>) -> Result<Outcome, E
 impl Driver {
     fn new(agent: Agent, options: Options, machine: Machine, started_at: u64) -> Self {
         let (unstored, seats, news) = Default::default();
-        let (stored, outbox, has_acted) = (0, None, false);
+        let (stored, outbox, has_acted, is_writer) = (0, None, false, options.journal.is_none());
         Self {
             agent,
             options,
@@ -77,6 +79,7 @@ impl Driver {
             outbox,
             news,
             has_acted,
+            is_writer,
         }
     }
 
@@ -99,10 +102,14 @@ impl Driver {
             let fix = "give it a task with a non-empty context";
             return Err(Failure::setup(format!("agent `{}` requires context; {fix}", member.name)));
         }
+        let mut handed_to =
+            options.session.as_ref().map(|s| s.handed_to(&member.name)).unwrap_or_default();
+        handed_to.retain(|name| agent.team().contains_key(name));
         let start = Arc::new(Start {
             format: FORMAT,
             run: new_run_id()?,
             agent: member.name.clone(),
+            handed_to,
             earlier: options.session.as_ref().map(Session::messages).unwrap_or_default(),
             messages,
             instructions,
@@ -171,11 +178,11 @@ impl Driver {
     }
 
     async fn run(&mut self, mut cancel: Option<BoxFuture<'static, ()>>) -> Result<(), Failure> {
-        let mut flight = Flight::new();
+        let (mut flight, mut due) = (Flight::new(), Vec::new());
         loop {
-            self.advance(&mut flight)?;
-            // Nothing that was launched starts before this returns.
-            self.store().await?;
+            self.advance(&mut due)?;
+            self.store(&mut flight).await?;
+            due.drain(..).for_each(|effect| flight.launch(effect));
             let next = poll_fn(|cx| match cancel.as_mut().map(|signal| signal.poll_unpin(cx)) {
                 Some(Poll::Ready(())) => Poll::Ready(Err(())),
                 _ => flight.poll_next(cx).map(Ok),
@@ -195,17 +202,17 @@ impl Driver {
         if let Some(record) = self.machine.conclusion() {
             self.commit(record)?;
         }
-        self.store().await
+        self.store(&mut Flight::new()).await
     }
 
     /// Makes every decision that is due.
-    fn advance(&mut self, flight: &mut Flight<Landing>) -> Result<(), Failure> {
+    fn advance(&mut self, due: &mut Vec<BoxFuture<'static, Landing>>) -> Result<(), Failure> {
         while let Some(id) = self.machine.next_ready() {
             while !self.machine.frame(id).is_closed() {
                 let seat = self.seats.get(id, &self.machine, &self.agent, &self.options)?;
                 match self.machine.step(id, &seat.role) {
                     Step::Record(record) => self.commit(record)?,
-                    Step::Effect(effect) => flight.launch(self.perform(id, effect)?),
+                    Step::Effect(effect) => due.push(self.perform(id, effect)?),
                     Step::Idle => break,
                 }
             }
@@ -278,9 +285,15 @@ impl Driver {
     }
 
     /// Stores the new records, and then lets the reader of the stream see them.
-    async fn store(&mut self) -> Result<(), Failure> {
+    async fn store(&mut self, flight: &mut Flight<Landing>) -> Result<(), Failure> {
         if let Some(journal) = self.options.journal.as_ref().filter(|_| !self.unstored.is_empty()) {
-            journal.append(self.machine.start().run, self.stored, &self.unstored).await?;
+            let appended = flight
+                .alongside(journal.append(self.machine.start().run, self.stored, &self.unstored))
+                .await;
+            self.is_writer = appended
+                .as_ref()
+                .map_or_else(|f| self.is_writer && f.kind != ErrorKind::Stale, |()| true);
+            appended?;
             self.stored += self.unstored.drain(..).len();
         }
         if let Some(outbox) = &self.outbox {
@@ -298,13 +311,10 @@ impl Driver {
 /// However a run ends, even by being dropped, its session learns what it did.
 impl Drop for Driver {
     fn drop(&mut self) {
-        let is_done = self.machine.answer().is_some();
-        // A writer that the journal refused has a version of the run that never happened.
-        let is_stored = self.options.journal.is_none() || self.unstored.is_empty();
-        if let Some(session) =
-            self.options.session.as_ref().filter(|_| is_stored && (is_done || self.has_acted))
-        {
-            session.record(self.machine.start().run, self.machine.settled_exchange(), is_done);
+        let is_worth_keeping =
+            self.is_writer && (self.has_acted || self.machine.answer().is_some());
+        if let Some(session) = self.options.session.as_ref().filter(|_| is_worth_keeping) {
+            session.record(&self.machine);
         }
     }
 }

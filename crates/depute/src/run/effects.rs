@@ -51,7 +51,8 @@ impl Scene {
         let show = |ask: &mut Ask| {
             ask.live.show_to(ask.outbox.take(), &self.context.agent, stage.speaks())
         };
-        if self.hooks.iter().all(|hook| hook.lets_text_stream()) {
+        let is_unguarded = self.hooks.iter().all(|hook| hook.lets_text_stream());
+        if is_unguarded {
             show(&mut ask);
         }
         let record = match self.reply(&mut ask).await {
@@ -62,8 +63,12 @@ impl Scene {
                 ask.live.catch_up(&reply);
                 Record::Replied { frame, stage, reply: reply.into() }
             }
-            Err(failure) => {
+            Err(mut failure) => {
                 ask.live.reset();
+                // No guardrail has passed what the model had said.
+                if let Some(partial) = failure.partial.as_mut().filter(|_| !is_unguarded) {
+                    (partial.text, partial.reasoning) = Default::default();
+                }
                 Record::ModelFailed { frame, failure }
             }
         };
@@ -110,13 +115,9 @@ impl Scene {
                 json!({"system": brief.system, "parameters": brief.parameters, "tools": tools, "messages": messages}),
             );
         }
-        let reply =
-            caught(model.provider()?.complete(request, live)).await.unwrap_or_else(|panic| {
-                Err(Failure::new(
-                    ErrorKind::Unavailable,
-                    format!("model `{model}` panicked: {panic}"),
-                ))
-            });
+        let reply = caught(model.reply(request, live)).await.unwrap_or_else(|panic| {
+            Err(Failure::new(ErrorKind::Unavailable, format!("model `{model}` panicked: {panic}")))
+        });
         match &reply {
             Ok(reply) if *debug => log("reply", json!(reply)),
             Err(failure) if *debug => log("failure", json!(failure)),

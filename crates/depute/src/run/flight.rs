@@ -1,5 +1,7 @@
 //! The effects that a run is waiting for.
 
+use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::task::{Context, Poll};
 
 use futures_util::future::BoxFuture;
@@ -10,11 +12,13 @@ use futures_util::{FutureExt, StreamExt};
 pub(super) struct Flight<T> {
     first: Option<BoxFuture<'static, T>>,
     others: Option<FuturesUnordered<BoxFuture<'static, T>>>,
+    /// Those that ended while something else was awaited.
+    landed: VecDeque<T>,
 }
 
 impl<T> Flight<T> {
     pub(super) fn new() -> Self {
-        Self { first: None, others: None }
+        Self { first: None, others: None, landed: VecDeque::new() }
     }
 
     pub(super) fn launch(&mut self, future: BoxFuture<'static, T>) {
@@ -24,8 +28,28 @@ impl<T> Flight<T> {
         }
     }
 
+    /// Awaits other work without freezing the set, which may hold something that the work needs.
+    pub(super) async fn alongside<U>(&mut self, mut work: BoxFuture<'_, U>) -> U {
+        poll_fn(|cx| {
+            let polled = work.poll_unpin(cx);
+            while polled.is_pending()
+                && let Poll::Ready(Some(output)) = self.poll_flying(cx)
+            {
+                self.landed.push_back(output);
+            }
+            polled
+        })
+        .await
+    }
+
     /// The next to end, or none if the set is empty.
     pub(super) fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<T>> {
+        self.landed
+            .pop_front()
+            .map_or_else(|| self.poll_flying(cx), |output| Poll::Ready(Some(output)))
+    }
+
+    fn poll_flying(&mut self, cx: &mut Context<'_>) -> Poll<Option<T>> {
         if let Some(Poll::Ready(output)) = self.first.as_mut().map(|first| first.poll_unpin(cx)) {
             self.first = None;
             return Poll::Ready(Some(output));

@@ -69,13 +69,21 @@ impl Driver {
             (None, Some(answer), _) => {
                 let agent = self.machine.frame(FrameId::ROOT).agent.to_string();
                 let (text, messages) = (answer.into(), self.machine.exchange());
-                return Ok(Outcome::Done(Done { id, text, usage, agent, messages }));
+                let usage_by_agent = self.machine.usage_by_agent().clone();
+                return Ok(Outcome::Done(Done {
+                    id,
+                    text,
+                    usage,
+                    usage_by_agent,
+                    agent,
+                    messages,
+                }));
             }
             (None, None, Some(Stop::Failed(failure))) => failure.clone(),
             (None, None, _) => {
-                let (waiting, messages) = (self.waiting()?, self.machine.exchange());
+                let (waiting, settled) = (self.waiting()?, self.machine.settled_exchange());
                 let resumer = Box::new(self.resumer());
-                return Ok(Outcome::Paused(Paused { id, usage, waiting, messages, resumer }));
+                return Ok(Outcome::Paused(Paused { id, usage, waiting, settled, resumer }));
             }
         };
         let unfinished = self.open_calls(FrameId::ROOT).unwrap_or_default();
@@ -93,8 +101,9 @@ impl Driver {
     fn waiting(&mut self) -> Result<Vec<Waiting>, Failure> {
         let held: Vec<_> = self.machine.waiting().collect();
         let describe = |(call, reason): (Invocation, _)| {
+            let index = call.index();
             let Call { agent, id, name, arguments } = describe(self.path(call.id.frame)?, call);
-            Ok(Waiting { id, agent, name, arguments, reason })
+            Ok(Waiting { id, agent, name, arguments, reason, index })
         };
         held.into_iter().map(describe).collect()
     }

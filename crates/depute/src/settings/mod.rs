@@ -12,7 +12,7 @@ pub(crate) use profile::{Layer, Profile};
 use crate::Model;
 
 /// The request parameters that are known by name, spelt as in Chat Completions.
-const PARAMETERS: [&str; 17] = [
+const PARAMETERS: [&str; 18] = [
     "frequency_penalty",
     "logit_bias",
     "logprobs",
@@ -21,6 +21,7 @@ const PARAMETERS: [&str; 17] = [
     "parallel_tool_calls",
     "presence_penalty",
     "reasoning_effort",
+    "reasoning_summary",
     "response_format",
     "seed",
     "service_tier",
@@ -31,6 +32,7 @@ const PARAMETERS: [&str; 17] = [
     "top_p",
     "user",
 ];
+const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 /// Fields of a request that the engine writes.
 const RESERVED: [&str; 7] =
     ["model", "messages", "input", "system", "tools", "tool_choice", "stream"];
@@ -111,6 +113,11 @@ impl Settings {
         self.parameter("max_tokens", tokens)
     }
 
+    /// How hard the model reasons: `none`, `minimal`, `low`, `medium`, `high`, `xhigh` or `max`.
+    pub fn reasoning_effort(self, effort: &str) -> Self {
+        self.parameter("reasoning_effort", effort)
+    }
+
     /// Texts at which a reply ends.
     pub fn stop(self, texts: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.parameter("stop", texts.into_iter().map(Into::into).collect::<Vec<String>>())
@@ -128,6 +135,16 @@ impl Settings {
                 "a number from -2 to 2"
             }
             "max_tokens" if value.as_u64().unwrap_or(0) == 0 => "a whole number above 0",
+            "reasoning_effort" if !EFFORTS.iter().any(|effort| value == *effort) => {
+                "none, minimal, low, medium, high, xhigh or max"
+            }
+            "stop"
+                if !value
+                    .as_array()
+                    .map_or(value.is_string(), |all| all.iter().all(Value::is_string)) =>
+            {
+                "a text or a list of texts"
+            }
             _ if PARAMETERS.contains(&name) => return self.extra(name, value),
             _ => {
                 return self
@@ -139,8 +156,8 @@ impl Settings {
 
     /// Any other field of the request body, sent as it is.
     pub fn extra(mut self, name: &str, value: impl Into<Value>) -> Self {
-        if RESERVED.contains(&name) {
-            return self.faulty(format!("the request's `{name}` field cannot be set; remove it"));
+        if let Err(fault) = check_extra(name) {
+            return self.faulty(fault);
         }
         self.parameters.insert(name.into(), value.into());
         self
@@ -170,5 +187,12 @@ impl Settings {
             parameters,
             fault: pick(&self.fault, &wider.fault),
         }
+    }
+}
+
+pub(crate) fn check_extra(name: &str) -> Result<(), String> {
+    match RESERVED.contains(&name) {
+        true => Err(format!("the request's `{name}` field cannot be set; remove it")),
+        false => Ok(()),
     }
 }

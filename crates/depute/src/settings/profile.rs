@@ -5,6 +5,7 @@ use crate::Stage;
 
 const PLAIN_TURNS: u32 = 10;
 const STAGED_ROUNDS: u32 = 20;
+const MOST_STAGED_ROUNDS: u32 = 100;
 const STAGE_NAMES: [&str; 3] = ["planning", "tool_calling", "final_response"];
 
 /// What one agent or one run sets.
@@ -63,6 +64,15 @@ impl Layer {
 }
 
 impl Profile {
+    pub(crate) fn check(&self) -> Result<(), String> {
+        match self.is_staged() && self.max_turns() > MOST_STAGED_ROUNDS {
+            true => {
+                Err(format!("a staged agent's `max_turns` must be from 1 to {MOST_STAGED_ROUNDS}"))
+            }
+            false => Ok(()),
+        }
+    }
+
     pub(crate) fn settings(&self, stage: Stage) -> &Settings {
         match &self.0.stages {
             Some(stages) if stage != Stage::Turn => &stages[place(stage)],

@@ -9,12 +9,12 @@ use depute_core::suggest;
 use indexmap::IndexMap;
 use serde_json::Value;
 
-use super::TeamFile;
 use super::format::{AgentEntry, ContextEntry, LinkEntry, ToolEntry};
 use super::settings::seconds;
 use super::syntax::{At, Mistake, Short};
+use super::{TeamFile, schemas};
 use crate::agent::{Team, handoff_tool};
-use crate::model::presets::PRESETS;
+use crate::model::is_key_variable;
 use crate::tool::no_parameters;
 use crate::{Agent, AgentBuilder, Command, ContextMode, History, Model, Schema, Skill, Tool};
 
@@ -51,6 +51,12 @@ pub(super) fn team(source: &TeamFile) -> Result<Agent, Mistake> {
     let agents = agents.collect::<Result<Vec<_>, _>>()?;
     let lead =
         agents.first().ok_or_else(|| unplaced("`agents` is empty; add at least one".into()))?;
+    if let (Some(name), true) =
+        (source.file.agents.keys().next(), lead.models().any(Model::is_inherited))
+    {
+        let fix = "add `model: PROVIDER:NAME` at the top of the file";
+        return Err(name.mistake(format!("agent `{}` has no model; {fix}", **name)));
+    }
     let team: Team = agents.iter().map(|a| (a.member().name.clone(), a.member().clone())).collect();
     Ok(Agent::leading(lead.member().clone(), Arc::new(team)))
 }
@@ -65,7 +71,7 @@ impl<'a> Assembly<'a> {
             if parameters.is_empty() {
                 schema = no_parameters();
             }
-            check_required(&schema).map_err(|fault| parameters.mistake(fault))?;
+            schemas::check(&schema).map_err(|fault| parameters.mistake(fault))?;
         }
         let schema = Schema::new(schema);
         let mut tool = match &entry.command {
@@ -73,7 +79,7 @@ impl<'a> Assembly<'a> {
             None => Tool::external(name, schema),
         };
         tool = tool.description(entry.description.as_deref().unwrap_or_default().trim());
-        if entry.approval {
+        if entry.approval == Some(true) {
             tool = tool.approval();
         }
         if entry.idempotent == Some(true) {
@@ -99,6 +105,11 @@ impl<'a> Assembly<'a> {
             words.split_first().ok_or_else(|| words.mistake("`command` is empty"))?;
         let mut command = Command::new(program).args(arguments).folder(&self.folder);
         for variable in entry.env.iter().flatten() {
+            if variable.is_empty() || variable.contains(['=', '$', ' ']) {
+                return Err(variable.mistake(
+                    "`env` takes names only; set the value in the environment or in .env",
+                ));
+            }
             if self.holds_a_key(variable) {
                 return Err(
                     variable.mistake("this variable holds a provider's key, which no command gets")
@@ -111,19 +122,7 @@ impl<'a> Assembly<'a> {
     }
 
     fn holds_a_key(&self, variable: &str) -> bool {
-        let file = &self.source.file;
-        let models = file.agents.values().flatten().flat_map(|agent| {
-            let stages = [&agent.planning, &agent.tool_calling, &agent.final_response];
-            stages
-                .into_iter()
-                .flatten()
-                .map(|stage| stage.settings().model)
-                .chain([agent.settings().model])
-        });
-        let mut named =
-            models.flatten().chain(&file.model).map(|model| model.api_key_env.as_deref());
-        named.any(|name| name == Some(variable))
-            || PRESETS.iter().any(|p| p.key_variable == variable)
+        is_key_variable(variable) || self.source.named_models().any(|model| model.reads(variable))
     }
 
     fn agent(&mut self, name: &'a At<String>) -> Result<Agent, Mistake> {
@@ -147,19 +146,16 @@ impl<'a> Assembly<'a> {
     fn describe(&self, name: &At<String>, entry: &AgentEntry) -> Result<AgentBuilder, Mistake> {
         let (view, inherits) =
             (entry.settings(), entry.inherit.as_ref().filter(|inherit| ***inherit));
-        let settings = self.source.settings(&view)?;
         let is_lead = self.source.agent_names().next() == Some(name);
-        let model = match inherits {
+        let shared = match inherits {
             Some(inherit) if is_lead => {
                 return Err(inherit.mistake("the lead has no agent to inherit from"));
             }
             Some(_) => Model::inherit(),
-            None if self.model.is_inherited() && view.model.is_none() && is_lead => {
-                let fix = "add `model: PROVIDER:NAME` at the top of the file";
-                return Err(name.mistake(format!("agent `{}` has no model; {fix}", **name)));
-            }
             None => self.model.clone(),
         };
+        let (settings, written) = self.source.settings(&view, &shared)?;
+        let model = if inherits.is_some() { shared } else { self.source.forced(shared)? };
         let text = |text: &Option<String>| text.clone().unwrap_or_default();
         let mut builder = Agent::builder(name, model)
             .settings(settings)
@@ -184,7 +180,7 @@ impl<'a> Assembly<'a> {
             [&entry.planning, &entry.tool_calling, &entry.final_response].iter().zip(setters)
         {
             if let Some(stage) = stage {
-                builder = set(builder, self.source.settings(&stage.settings())?);
+                builder = set(builder, self.source.settings(&stage.settings(), &written)?.0);
             }
         }
         if entry.orchestrator == Some(true) {
@@ -201,7 +197,7 @@ impl<'a> Assembly<'a> {
         }
         if let Some(output) = &entry.output {
             let schema = Schema::new((**output).clone().into());
-            let checked = schema.compile().and_then(|()| check_required(schema.value()));
+            let checked = schemas::check(schema.value()).and_then(|()| schema.compile());
             checked.map_err(|fault| output.mistake(format!("`output`: {fault}")))?;
             builder = builder.output_schema(schema);
         }
@@ -280,23 +276,9 @@ fn offer(
             "`{agent}` has no `description`; give it one that says when to use it"
         )));
     }
-    Ok(if link.approval { tool.approval() } else { tool })
+    Ok(if link.approval == Some(true) { tool.approval() } else { tool })
 }
 
 fn positive(value: &At<u32>) -> Result<u32, Mistake> {
     Some(**value).filter(|value| *value > 0).ok_or_else(|| value.mistake("this must be at least 1"))
-}
-
-/// JSON Schema allows a required name that is not a property, but in a team file it is a typo.
-fn check_required(schema: &Value) -> Result<(), String> {
-    let Some(properties) = schema["properties"].as_object() else { return Ok(()) };
-    let mut required =
-        schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    match required.find(|name| !properties.contains_key(*name)) {
-        Some(name) => {
-            let fix = suggest(name, properties.keys().map(String::as_str));
-            Err(format!("required mismatch: `{name}` is not one of the properties; {fix}"))
-        }
-        None => Ok(()),
-    }
 }

@@ -7,6 +7,7 @@ use serde_json::{Map, Value};
 use serde_saphyr::Location;
 
 use super::syntax::{At, Short};
+use crate::Price;
 
 /// A team of agents for Depute.
 #[derive(Deserialize, JsonSchema)]
@@ -33,8 +34,10 @@ pub(super) struct ModelEntry {
     /// `PROVIDER:NAME`, or `local` for the embedded model.
     pub(super) name: Option<String>,
     /// Where the provider's API is.
+    #[serde(default, deserialize_with = "filled")]
     pub(super) base_url: Option<String>,
     /// The environment variable that holds the key.
+    #[serde(default, deserialize_with = "filled")]
     pub(super) api_key_env: Option<String>,
     /// Seconds of silence before a request is given up.
     pub(super) timeout: Option<At<f64>>,
@@ -42,6 +45,26 @@ pub(super) struct ModelEntry {
     pub(super) retries: Option<u32>,
     /// Further headers for each request.
     pub(super) headers: Option<IndexMap<String, String>>,
+    /// Further fields for the body of each request.
+    pub(super) extra_body: Option<Map<String, Value>>,
+    /// Overrides for what is known about the provider and the model.
+    pub(super) dialect: Option<Map<String, Value>>,
+    /// Replaces the bundled prices.
+    pub(super) price: Option<Price>,
+    /// Models to ask when this one is unavailable, rate-limited or out of quota.
+    pub(super) fallbacks: Option<Vec<At<Short<ModelEntry>>>>,
+    /// The most requests in flight.
+    pub(super) max_concurrent: Option<u32>,
+    /// The most requests a minute.
+    pub(super) requests_per_minute: Option<u32>,
+}
+
+impl ModelEntry {
+    /// Whether it or a fallback takes its key from this variable.
+    pub(super) fn reads(&self, variable: &str) -> bool {
+        self.api_key_env.as_deref() == Some(variable)
+            || self.fallbacks.iter().flatten().any(|other| other.reads(variable))
+    }
 }
 
 impl From<String> for ModelEntry {
@@ -93,6 +116,8 @@ macro_rules! with_settings {
             response_format: Option<At<Map<String, Value>>>,
             /// How hard a reasoning model thinks, such as `low` or `high`.
             reasoning_effort: Option<At<String>>,
+            /// Asks OpenAI for a summary of the reasoning: `auto`, `concise` or `detailed`.
+            reasoning_summary: Option<At<String>>,
             /// Names the end user to the provider.
             user: Option<At<String>>,
             /// Other fields of the request body, sent as they are.
@@ -124,6 +149,7 @@ macro_rules! with_settings {
                         ("logit_bias", json(&self.logit_bias)),
                         ("response_format", json(&self.response_format)),
                         ("reasoning_effort", json(&self.reasoning_effort)),
+                        ("reasoning_summary", json(&self.reasoning_summary)),
                         ("user", json(&self.user)),
                     ],
                 }
@@ -212,8 +238,8 @@ pub(super) struct LinkEntry {
     /// Replaces the agent's description.
     pub(super) description: Option<String>,
     /// Whether each call waits for a person.
-    #[serde(default, deserialize_with = "switch")]
-    pub(super) approval: bool,
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) approval: Option<bool>,
 }
 
 impl From<String> for LinkEntry {
@@ -231,12 +257,13 @@ pub(super) struct ToolEntry {
     /// The JSON Schema of its arguments.
     pub(super) parameters: Option<At<Map<String, Value>>>,
     /// The program and its arguments. Without one, calls are handed back to the caller.
+    #[serde(default, deserialize_with = "filled")]
     pub(super) command: Option<At<Vec<String>>>,
     /// Further environment variables that the command may see.
     pub(super) env: Option<Vec<At<String>>>,
     /// Whether each call waits for a person.
-    #[serde(default, deserialize_with = "switch")]
-    pub(super) approval: bool,
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) approval: Option<bool>,
     /// Whether running a call twice is harmless.
     pub(super) idempotent: Option<bool>,
     /// Seconds that the command may take (120).
@@ -284,8 +311,12 @@ fn present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<StageEnt
     Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
 }
 
-/// A safeguard that is named but given no value must not be read as off.
-fn switch<'de, D: Deserializer<'de>>(deserializer: D) -> Result<bool, D::Error> {
-    Option::deserialize(deserializer)?
-        .ok_or_else(|| serde::de::Error::custom("`approval` must be true or false"))
+/// For keys whose absence changes what happens: one with no value must not pass for absent.
+fn filled<'de, D: Deserializer<'de>, T: Deserialize<'de>>(
+    deserializer: D,
+) -> Result<Option<T>, D::Error> {
+    let value = Option::deserialize(deserializer)?;
+    value.map(Some).ok_or_else(|| {
+        serde::de::Error::custom("a key here has no value; give it one or remove it")
+    })
 }

@@ -2,6 +2,7 @@
 
 mod assemble;
 mod format;
+mod schemas;
 mod settings;
 mod syntax;
 

@@ -16,17 +16,29 @@ impl TeamFile {
     /// The model for agents that name none: the file's, else the lead's, else the program's.
     pub(super) fn shared_model(&self) -> Result<Model, Mistake> {
         let leads = || self.file.agents.first()?.1.as_ref()?.settings().model;
-        let written = self.file.model.as_ref().or_else(leads).map(|entry| self.model_of(entry));
-        let fallback = self.default_model.as_ref().filter(|_| !self.names_a_model());
-        let model = written.transpose()?.or_else(|| Some(self.named_model(fallback?)));
-        self.forced(model.unwrap_or_else(Model::inherit))
+        let Some(entry) = self.file.model.as_ref().or_else(leads) else {
+            let default =
+                self.default_model.as_ref().filter(|_| self.named_models().next().is_none());
+            return Ok(default.map_or_else(Model::inherit, |name| self.named_model(name)));
+        };
+        let model = self.model_of(entry)?;
+        if !model.is_inherited() && self.forced_model.is_none() {
+            model.check_complete().map_err(|fault| entry.mistake(fault))?;
+        }
+        Ok(model)
     }
 
-    fn names_a_model(&self) -> bool {
-        self.file.agents.values().flatten().any(|agent| agent.settings().model.is_some())
+    /// Every `model` key in the file.
+    pub(super) fn named_models(&self) -> impl Iterator<Item = &At<Short<ModelEntry>>> {
+        let in_agents = self.file.agents.values().flatten().flat_map(|agent| {
+            let stages =
+                [&agent.planning, &agent.tool_calling, &agent.final_response].into_iter().flatten();
+            stages.map(|stage| stage.settings().model).chain([agent.settings().model])
+        });
+        in_agents.flatten().chain(&self.file.model)
     }
 
-    fn forced(&self, written: Model) -> Result<Model, Mistake> {
+    pub(super) fn forced(&self, written: Model) -> Result<Model, Mistake> {
         let Some(name) = &self.forced_model else { return Ok(written) };
         let forced = self.named_model(name);
         let mistake =
@@ -38,28 +50,50 @@ impl TeamFile {
     fn model_of(&self, entry: &At<Short<ModelEntry>>) -> Result<Model, Mistake> {
         let mut model =
             entry.name.as_deref().map_or_else(Model::inherit, |name| self.named_model(name));
-        if let Some(url) = &entry.base_url {
-            model = model.base_url(url);
-        }
-        if let Some(variable) = &entry.api_key_env {
-            model = model.api_key_env(variable);
-        }
-        if let Some(silence) = &entry.timeout {
-            model = model.timeout(seconds(silence)?);
-        }
-        if let Some(retries) = entry.retries {
-            model = model.retries(retries);
-        }
+        model = entry.base_url.iter().fold(model, Model::base_url);
+        model = entry.api_key_env.iter().fold(model, Model::api_key_env);
+        model = entry
+            .timeout
+            .as_ref()
+            .map(seconds)
+            .transpose()?
+            .into_iter()
+            .fold(model, Model::timeout);
+        model = entry.retries.into_iter().fold(model, Model::retries);
+        model = entry.price.into_iter().fold(model, Model::price);
+        model = entry.max_concurrent.into_iter().fold(model, Model::max_concurrent);
+        model = entry.requests_per_minute.into_iter().fold(model, Model::requests_per_minute);
         for (name, value) in entry.headers.iter().flatten() {
+            if value.contains("${") {
+                return Err(entry.mistake(format!(
+                    "header `{name}`: variables are not expanded; for a key, use `api_key_env`"
+                )));
+            }
             model = model.header(name, value);
+        }
+        for (name, value) in entry.extra_body.iter().flatten() {
+            model = model.extra(name, value.clone());
+        }
+        for (key, value) in entry.dialect.iter().flatten() {
+            model = model.dialect(key, value.clone());
+        }
+        for fallback in entry.fallbacks.iter().flatten() {
+            model = model.fallback(self.model_of(fallback)?);
         }
         model.check().map_err(|fault| entry.mistake(fault))?;
         Ok(model)
     }
 
-    pub(super) fn settings(&self, view: &SettingsView) -> Result<Settings, Mistake> {
+    /// The settings, and their model as it is written, laid over the wider one.
+    pub(super) fn settings(
+        &self,
+        view: &SettingsView,
+        wider: &Model,
+    ) -> Result<(Settings, Model), Mistake> {
         let mut settings = Settings::new();
-        settings.model = view.model.map(|entry| self.forced(self.model_of(entry)?)).transpose()?;
+        let written =
+            view.model.map(|entry| self.model_of(entry)).transpose()?.map(|own| own.or(wider));
+        settings.model = written.clone().map(|model| self.forced(model)).transpose()?;
         settings.introduction = view.introduction.map(Into::into);
         settings.knowledge_cutoff = view.knowledge_cutoff.map(Into::into);
         settings.debug = view.debug;
@@ -89,7 +123,7 @@ impl TeamFile {
                 fields.iter().fold(settings, |all, (name, value)| all.extra(name, value.clone()));
             settings = checked(extended, fields.place())?;
         }
-        Ok(settings)
+        Ok((settings, written.unwrap_or_else(|| wider.clone())))
     }
 }
 

@@ -143,10 +143,32 @@ impl From<Box<serde_saphyr::Error>> for Mistake {
                     expected.iter().copied().filter(|word| !word.starts_with(char::is_uppercase));
                 format!("unknown value `{variant}`; {}", suggest(variant, known))
             }
-            other => UserMessageFormatter.format_message(other).into_owned(),
+            other => plainly(&UserMessageFormatter.format_message(other)),
         };
         Self { place: error.location(), message }
     }
+}
+
+/// Words the parser's commonest complaints as what to write.
+fn plainly(message: &str) -> String {
+    const QUOTE: &str = "YAML reads this as its own syntax; if it is text, put quotes around it";
+    let rewordings = [
+        ("expected sequence", "expected a list here, such as [one, two]"),
+        ("expected mapping", "expected keys and values here, such as {key: value}"),
+        ("expected string", "expected text here; put quotes around it"),
+        ("invalid u32", "expected a whole number here, with no quotes"),
+        ("invalid i64", "expected a whole number here, with no quotes"),
+        ("invalid floating point", "expected a number here, with no unit and no quotes"),
+        ("invalid bool", "expected true or false here"),
+        ("mapping values are not allowed", QUOTE),
+        ("reference to unknown value", QUOTE),
+        ("unsupported tag", QUOTE),
+    ];
+    rewordings
+        .iter()
+        .find(|(sign, _)| message.contains(sign))
+        .map_or(message, |(_, plain)| plain)
+        .into()
 }
 
 impl Mistake {
@@ -158,6 +180,9 @@ impl Mistake {
         };
         let (number, column) = (place.line() as usize, place.column().max(1) as usize);
         let mut shown = format!("{path}:{number}:{column}: {message}");
+        if text.lines().nth(number - 1).is_some_and(|line| line.contains('\u{a0}')) {
+            shown += " (the line has a no-break space, which YAML does not count as a space)";
+        }
         let may_hold_secret = |line: &&str| {
             let line = line.to_lowercase();
             ["key", "token", "authorization", "secret", "@"]

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin};
 
-use crate::{Arguments, CallId};
+use crate::{Arguments, CallId, Content, Media};
 
 const MAX_OUTPUT: usize = 16 << 20;
 const KEPT_OF_ERRORS: usize = 16 << 10;
@@ -45,7 +45,7 @@ const INHERITED: [&str; 24] = [
 /// A program for [`Tool::command`](crate::Tool::command). No shell is involved.
 ///
 /// It gets the arguments as JSON on standard input, and `DEPUTE_CALL_ID` in an environment that
-/// holds little more than `PATH` and `HOME`. Its output is the result. A non-zero exit is an error
+/// holds little more than `PATH` and `HOME`. Its output is the result: text, an image or a PDF. A non-zero exit is an error
 /// result with what it wrote to standard error.
 #[derive(Clone, Debug)]
 #[must_use]
@@ -103,7 +103,7 @@ impl Command {
         &self,
         arguments: &Arguments,
         call: Option<CallId>,
-    ) -> Result<String, String> {
+    ) -> Result<Content, String> {
         let name = self.program.display();
         let mut group = self.spawn(call)?;
         let child = &mut group.0;
@@ -127,7 +127,8 @@ impl Command {
             }
         };
         match status.map_err(|error| format!("`{name}` was lost: {error}"))? {
-            status if status.success() => Ok(String::from_utf8_lossy(&output).into_owned()),
+            status if status.success() => Ok(Media::from_bytes(&output)
+                .map_or_else(|_| Content::from(&*String::from_utf8_lossy(&output)), Content::from)),
             status => {
                 let said = if errors.trim_ascii().is_empty() { &output } else { &errors };
                 let said =

@@ -23,7 +23,7 @@ use signature::Signature;
 use crate::context::Need;
 use crate::run::{caught, new_run_id};
 use crate::{
-    Agent, AgentPath, Arguments, CallId, Content, Context, Deps, FrameId, Schema, ToolKind,
+    Agent, AgentPath, Arguments, CallId, Content, Context, Deps, FrameId, Media, Schema, ToolKind,
     ToolResult, ToolSpec,
 };
 
@@ -103,7 +103,8 @@ impl Tool {
         Self::new(name, schema, move |arguments: A, context| {
             let handler = handler.clone();
             let work = tokio::task::spawn_blocking(move || to_result(handler(arguments, context)));
-            work.map(|ended| match ended.map_err(|error| error.try_into_panic()) {
+            let guard = Dequeue(work.abort_handle());
+            work.map(move |ended| match (ended.map_err(|error| error.try_into_panic()), guard).0 {
                 Ok(result) => Ok(result),
                 Err(Ok(panic)) => std::panic::resume_unwind(panic),
                 Err(Err(cancelled)) => Err(cancelled),
@@ -321,6 +322,15 @@ impl Tool {
     }
 }
 
+/// Keeps a function that still waits for a thread from starting after its call was given up.
+struct Dequeue(tokio::task::AbortHandle);
+
+impl Drop for Dequeue {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
 pub(crate) fn no_parameters() -> Value {
     json!({"type": "object", "properties": {}})
 }
@@ -335,6 +345,7 @@ fn to_result<T: Serialize + 'static>(returned: Result<T, impl Display>) -> ToolR
     };
     let ready = take::<String>(&mut value).map(ToolResult::from);
     let ready = ready.or_else(|| take::<Content>(&mut value).map(ToolResult::from));
+    let ready = ready.or_else(|| take::<Media>(&mut value).map(ToolResult::from));
     let ready = ready.or_else(|| take::<()>(&mut value).map(|()| "Done.".into()));
     ready.or_else(|| take(&mut value)).unwrap_or_else(|| match serde_json::to_string(&value) {
         Ok(json) => serde_json::from_str::<String>(&json).unwrap_or(json).into(),

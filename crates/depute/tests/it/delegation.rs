@@ -146,12 +146,14 @@ both_ways! {
         assert_eq!((error.kind(), server.sent().len()), (ErrorKind::TurnLimit, 10));
     }
 
-    async fn a_sub_agent_at_its_limit_reports_what_it_had_done(way) {
-        let turns = [task("agent_sub", "job"), call("pay", json!({"n": 1})), call("pay", json!({"n": 2})), say("Sorry.")];
+    async fn a_sub_agent_at_its_limit_reports_what_was_done_at_any_depth(way) {
+        let pay = |n| call("pay", json!({"n": n}));
+        let turns = [task("agent_mid", "job"), task("agent_low", "job"), pay(1), pay(2), task("agent_low", "again"), say("Sorry.")];
         let (server, ledger) = (Server::script(turns).await, Ledger::default());
-        let sub = helper("sub", &server).tool(ledger.tool("pay")).max_turns(2).build().unwrap();
-        way.done(helper("lead", &server).delegate(sub).build().unwrap().run("Go")).await;
-        assert_has(server.sent()[3].texts("tool")[0], &["Error", "limit of 2", r#"already run pay with {"n":1}"#]);
+        let low = helper("low", &server).tool(ledger.tool("pay")).max_turns(2).build().unwrap();
+        let mid = helper("mid", &server).delegate(low).max_turns(2).build().unwrap();
+        way.done(helper("lead", &server).delegate(mid).build().unwrap().run("Go")).await;
+        assert_has(server.sent()[5].texts("tool")[0], &["Error", "`mid`", "limit of 2", "1 call(s)", r#"pay {"n":1}"#]);
         assert_eq!(ledger.entries().len(), 1);
     }
 

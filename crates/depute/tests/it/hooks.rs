@@ -109,10 +109,14 @@ both_ways! {
     }
 
     async fn an_agents_hooks_stay_after_a_handoff(way) {
-        let server = Server::script([call("transfer_to_b", json!({})), say("Card 4111.")]).await;
-        let b = Agent::builder("b", server.model()).description("B.").build().unwrap();
+        let server = Server::script([call("transfer_to_b", json!({})), say("Card 4111."), say("Card 4111.")]).await;
+        let b = Agent::builder("b", depute::Model::inherit()).description("B.").build().unwrap();
         let a = Agent::builder("a", server.model()).hook(Meddler).handoff(b).build().unwrap();
-        assert_eq!(way.done(a.run("Go")).await.text, "Card ****.");
+        let session = depute::Session::new();
+        for _ in 0..2 {
+            let done = way.done(a.run("Go").session(&session)).await;
+            assert_eq!((done.text.as_str(), done.agent.as_str()), ("Card ****.", "b"));
+        }
     }
 }
 
@@ -129,4 +133,15 @@ async fn text_waits_for_a_guardrail_but_not_for_an_observer() {
     };
     assert_eq!(deltas(agent.run("Go").hook(Meddler)).await, ["Card **** here."]);
     assert_eq!(deltas(agent.run("Go").on_turn(|_, _| {})).await, ["Card ", "4111 ", "here."]);
+}
+
+#[tokio::test]
+async fn text_that_was_cut_off_does_not_get_past_a_guardrail() {
+    let cut = depute::Failure::new(ErrorKind::CutOff, "cut off").with_partial("Card 4111".into());
+    let agent =
+        Agent::builder("a", depute::testing::ScriptedModel::from_fn(move |_| Err(cut.clone())))
+            .build()
+            .unwrap();
+    assert_eq!(agent.run("Go").await.unwrap_err().partial_text(), "Card 4111");
+    assert_eq!(agent.run("Go").hook(Meddler).await.unwrap_err().partial_text(), "");
 }

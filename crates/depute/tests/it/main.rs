@@ -5,11 +5,14 @@
 mod support;
 
 mod delegation;
+mod faults;
 mod hooks;
 mod macros;
+mod models;
 mod modes;
 mod output;
 mod pauses;
+mod providers;
 mod recovery;
 mod runs;
 mod sessions;

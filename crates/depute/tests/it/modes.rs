@@ -1,6 +1,6 @@
 //! Execution modes, and continuing after calls were handed back.
 
-use depute::{Message, Mode, Reason};
+use depute::{Mode, Reason};
 
 use crate::support::*;
 
@@ -70,9 +70,8 @@ both_ways! {
 
     async fn the_caller_continues_by_passing_the_messages_with_results(way) {
         let (server, lead) = team(both_calls(), &Ledger::default()).await;
-        let mut messages = way.paused(lead.run("Go").mode(Mode::Disable)).await.messages;
-        messages.push(Message::results(["one", "two"]));
-        assert_eq!(way.done(lead.run(messages).mode(Mode::Disable)).await.text, "one, two");
+        let messages = way.paused(lead.run("Go").mode(Mode::Disable)).await.messages_with(|call| call.name.clone());
+        assert_eq!(way.done(lead.run(messages).mode(Mode::Disable)).await.text, "agent_fake, helper");
         assert!(server.sent()[1].extends(&server.sent()[0]));
     }
 
@@ -80,6 +79,16 @@ both_ways! {
         let (_server, lead) = team(call("agent_fake", json!({"n": "x"})).and("agent_fake", json!({"n": 1})), &Ledger::default()).await;
         let paused = way.paused(lead.run("Go").mode(Mode::Disable)).await;
         assert_eq!(paused.waiting.iter().map(|call| call.arguments.as_str()).collect::<Vec<_>>(), [r#"{"n":1}"#]);
+        assert_has(paused.messages_with(|_| "mine").pop().unwrap().text(), &["invalid arguments", "\nmine"]);
+    }
+
+    async fn a_call_is_approved_before_it_is_handed_back(way) {
+        let (server, ledger) = (Server::script([call("pay", json!({}))]).await, Ledger::default());
+        let agent = Agent::builder("a", server.model()).tool(ledger.tool("pay").approval()).build().unwrap();
+        let first = way.paused(agent.run("Go").mode(Mode::Disable)).await;
+        let second = way.paused(first.resume().approve(&first.waiting[0].id)).await;
+        assert_eq!([first, second].map(|paused| paused.waiting[0].reason), [Reason::Approval, Reason::Caller]);
+        assert!(ledger.entries().is_empty());
     }
 
     async fn an_external_tool_needs_a_result_and_not_an_approval(way) {

@@ -130,3 +130,55 @@ async fn a_wrong_resume_is_an_error_that_changes_nothing() {
     assert!(matches!(desk.resume(&journal, id).await, Ok(Outcome::Paused(_))));
     assert_eq!(journal.load(id).await.unwrap(), log);
 }
+
+#[tokio::test]
+async fn a_refused_answer_leaves_the_session_alone() {
+    let session = depute::Session::new();
+    let (_server, desk) = desk(pay(1), Ledger::default().tool("pay").approval()).await;
+    let paused = Way::Whole.paused(desk.run("Go").session(&session)).await;
+    paused.resume().approve(&paused.waiting[0].id).await.unwrap();
+    session.clear();
+    assert!(
+        paused.resume().approve(&paused.waiting[0].id).await.is_err()
+            && session.messages().is_empty()
+    );
+}
+
+/// A journal with one connection, which tools use too.
+#[derive(Clone, Default)]
+struct Pooled(MemoryJournal, std::sync::Arc<tokio::sync::Mutex<()>>);
+
+#[depute::async_trait]
+impl Journal for Pooled {
+    async fn append(&self, run: RunId, position: usize, entries: &[Entry]) -> Result<(), Failure> {
+        let _connection = self.1.lock().await;
+        self.0.append(run, position, entries).await
+    }
+
+    async fn load(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
+        self.0.load(run).await
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn tools_go_on_while_the_journal_waits_for_them() {
+    let (journal, pause) = (Pooled::default(), std::time::Duration::from_secs);
+    let pool = journal.1.clone();
+    let query = Tool::new("query", json!({"type": "object"}), move |_: Value, _| {
+        let pool = pool.clone();
+        async move {
+            let _connection = pool.lock().await;
+            tokio::time::sleep(pause(1)).await;
+            Ok::<_, String>(())
+        }
+    });
+    let calls = depute::Reply::call("query", ()).and_call("look", ());
+    let model = depute::testing::ScriptedModel::new([calls, "Done.".into()]);
+    let agent = Agent::builder("a", model)
+        .tools([query, Ledger::default().tool("look")])
+        .parallel(2)
+        .build()
+        .unwrap();
+    let answer = tokio::time::timeout(pause(60), agent.run("Go").journal(&journal).text()).await;
+    assert_eq!(answer.unwrap().unwrap(), "Done.");
+}

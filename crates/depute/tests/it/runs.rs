@@ -80,7 +80,8 @@ both_ways! {
                 Ok::<_, String>(arguments["text"].clone())
             }
         });
-        let model = Model::from_provider(FewSockets(server.model(), tokio::sync::Semaphore::new(50)));
+        // This keeps the crowd under the limit of open files that many systems have.
+        let model = server.model().max_concurrent(50);
         let agent = Agent::builder("a", model).tool(echo).build().unwrap();
         let runs: Vec<_> = (0..1000).map(|n| tokio::spawn(way.done(agent.run(format!("user {n}"))))).collect();
         for (n, run) in runs.into_iter().enumerate() {
@@ -102,25 +103,6 @@ both_ways! {
         way.done(agent.run(Input::from_openai(&list).unwrap())).await;
         let sent = &server.sent()[0];
         assert_eq!((sent.system(), sent.texts("user"), sent.texts("tool")), ("Own.\n\nAdded.", vec!["Hi"], vec!["first", "second"]));
-    }
-}
-
-/// Keeps a crowd under the limit of open files that many systems have.
-struct FewSockets(Model, tokio::sync::Semaphore);
-
-#[depute::async_trait]
-impl depute::Provider for FewSockets {
-    fn name(&self) -> &str {
-        "few sockets"
-    }
-
-    async fn complete(
-        &self,
-        request: &depute::Request,
-        live: &mut depute::Live,
-    ) -> Result<Reply, depute::Failure> {
-        let _permit = self.1.acquire().await;
-        self.0.complete(request, live).await
     }
 }
 

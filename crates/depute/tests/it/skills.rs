@@ -65,7 +65,7 @@ fn a_broken_skill_names_the_file_and_the_cause() {
     let folder = tempfile::tempdir().unwrap();
     let cases: [(&[u8], _); 5] = [
         (b"Just text.", "must begin with front matter"),
-        (b"---\nname: x\ndescription: y\n", "must begin with front matter"),
+        (b"---\nname: x\ndescription: y\n", "close its front matter"),
         (b"---\nname: x\n---\n", "no `description`"),
         (b"---\nname: [x\ndescription: y\n---\n", "not valid YAML"),
         (b"---\ndescription: caf\xe9\n---\n", "not UTF-8 text (line 2)"),

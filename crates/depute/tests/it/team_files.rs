@@ -89,12 +89,15 @@ both_ways! {
         }
     }
 
-    async fn a_forced_model_covers_every_agent_and_keeps_the_files_server(way) {
-        let server = Server::script([call("b", json!({"task": "t"})), say("b"), say("a")]).await;
+    async fn a_forced_model_covers_every_agent_and_keeps_each_on_its_server(way) {
+        let (server, private) = (Server::script([call("b", json!({"task": "t"})), say("a")]).await, Server::script([say("b")]).await);
         let folder = tempfile::tempdir().unwrap();
-        let body = "agents:\n  a: {orchestrator: true, delegates: [b]}\n  b: {instructions: Does b., model: 'openai-chat:own'}";
-        way.done(load(&server, folder.path(), body).model("openai-chat:forced").build().unwrap().run("Go")).await;
-        assert!(server.sent().iter().all(|sent| sent.body["model"] == "forced" && sent.key() == Some("depute")));
+        let own = format!("{{name: own, base_url: '{}', api_key_env: CARGO_PKG_VERSION}}", private.url);
+        let body = format!("agents:\n  a: {{orchestrator: true, delegates: [b]}}\n  b: {{instructions: Does b., model: {own}}}");
+        way.done(load(&server, folder.path(), &body).model("openai-chat:forced").build().unwrap().run("Go")).await;
+        for (server, key) in [(server, "depute"), (private, env!("CARGO_PKG_VERSION"))] {
+            assert_eq!((&server.sent()[0].body["model"], server.sent()[0].key()), (&json!("forced"), Some(key)));
+        }
     }
 }
 
@@ -114,6 +117,8 @@ fn an_agent_with_no_model_takes_the_files_then_the_leads_then_the_default() {
     );
     assert_eq!(model_of_b("agents: {a: {model: 'openai:lead'}, b: }"), "openai:lead");
     assert_eq!(model_of_b("agents: {a: , b: }"), "openai:default");
+    let partly = TeamFile::parse("agents: {a: {planning: {model: 'openai:x'}}}", "t.yaml").unwrap();
+    assert_has(partly.default_model("openai:default").build().unwrap_err(), &["`a` has no model"]);
 }
 
 #[test]
@@ -153,7 +158,7 @@ fn each_mistake_is_shown_at_its_line_with_the_fix() {
         ("agents:\n  a:\n  a:", "4:3: duplicate"),
         ("agents:\n  a:\n    temperature: 3", "4:18: `temperature` must be a number from 0 to 2"),
         ("agents:\n  a:\n    max_turns: 0", "4:16: this must be at least 1"),
-        ("agents:\n  a:\n    max_turns: ten", "4:16: "),
+        ("agents:\n  a:\n    max_turns: ten", "4:16: expected a whole number"),
         (
             "agents:\n  a:\n    date_time_override: 2025-02-30",
             "4:25: `2025-02-30` is not a possible date",
@@ -172,15 +177,33 @@ fn each_mistake_is_shown_at_its_line_with_the_fix() {
             "agents:\n  a:\ntools:\n  t:\n    command: [env]\n    env: [OPENAI_API_KEY]",
             "7:11: this variable holds a provider's key",
         ),
-        ("agents:\n  a:\ntools:\n  t:\n    approval:\n", "`approval` must be true or false"),
+        ("agents:\n  a:\ntools:\n  t:\n    approval:\n", "has no value"),
         (
             "agents:\n  a:\ntools:\n  t:\n    parameters: {type: objet}",
-            "6:17: tool `t`: its parameters are not a valid",
+            "6:17: unknown type `objet`; did you mean `object`?",
         ),
         (
             "agents:\n  a:\ntools:\n  t:\n    parameters: {type: object, properties: {order: {}}, required: [ordr]}",
             "did you mean `order`?",
         ),
+        (
+            "agents:\n  a:\n    output: {type: object, requird: [n]}",
+            "4:13: `output`: unknown schema keyword `requird`; did you mean `required`?",
+        ),
+        (
+            "agents:\n  a:\n    output: {items: {description: An id, such as 17}}",
+            "put quotes around text that has a comma",
+        ),
+        ("agents:\n  a:\n    output: {type: string, enum: [1.10]}", "is not a string"),
+        ("agents:\n  a:\n    instructions: !include p.md", "put quotes around it"),
+        ("agents:\n  a:\n    instructions: Rule: be nice", "put quotes around it"),
+        ("agents:\n  a:\n    delegates: b", "4:16: expected a list"),
+        ("agents:\n  a:\n    history: yes", "4:14: expected true or false"),
+        ("agents:\n  a:\n    stop: [1.10]", "a text or a list of texts"),
+        ("agents:\n  a: {planning: {}, max_turns: 101}", "from 1 to 100"),
+        ("agents:\n  a:\n    model:\n      base_url:\n", "has no value"),
+        ("agents:\n  a:\ntools:\n  t:\n    command:\n", "has no value"),
+        ("agents:\n  a:\ntools:\n  t: {command: [env], env: [A=b]}", "names only"),
         ("agents: {}", "`agents` is empty"),
     ];
     for (body, message) in cases {

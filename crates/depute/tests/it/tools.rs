@@ -31,6 +31,7 @@ both_ways! {
             .and("look", json!({"n": "many"}))
             .and("look", json!("{\"n\": "))
             .and("look", json!([1]))
+            .and("look", json!(r#"{"a:": "\\", "b": [{"n": 999, "n": 1}]}"#))
             .and("fail", json!({}))
             .and("fail", json!({"how": "error", "extra": 1}))
             .and("fail", json!({"how": "error"}))
@@ -48,6 +49,7 @@ both_ways! {
             "`n`: \"many\" is not of type \"integer\"",
             "not valid JSON",
             "must be a JSON object",
+            "a key is given twice",
             "\"how\" is a required property",
             "'extra' was unexpected",
             "disk full",
@@ -205,4 +207,26 @@ async fn a_command_that_times_out_is_killed_with_all_that_it_started() {
     assert_has(result.content, &["timed out"]);
     tokio::time::sleep(Duration::from_secs(1)).await;
     assert!(!folder.path().join("late").exists());
+}
+
+#[test]
+fn a_function_that_timed_out_while_it_waited_for_a_thread_never_starts() {
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(1)
+        .build()
+        .unwrap();
+    let ((release, released), ledger) = (mpsc::channel::<()>(), Ledger::default());
+    let notes = ledger.clone();
+    let pay = Tool::blocking("pay", json!({"type": "object"}), move |_: Value, _| {
+        notes.note("paid");
+        Ok::<_, String>(())
+    });
+    runtime.block_on(async {
+        tokio::task::spawn_blocking(move || released.recv());
+        assert!(pay.timeout(Duration::from_millis(10)).call((), Deps::default()).await.is_error);
+        drop(release);
+        tokio::task::spawn_blocking(|| ()).await.unwrap();
+    });
+    assert!(ledger.entries().is_empty());
 }

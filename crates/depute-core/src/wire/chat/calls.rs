@@ -10,7 +10,7 @@ use serde::de::IgnoredAny;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use crate::wire::decoder::check_call_count;
+use crate::wire::decoder::{MAX_CALLS, check_room};
 use crate::wire::json::Pieces;
 use crate::{Failure, ToolCall};
 
@@ -68,7 +68,7 @@ impl Calls {
         let place = match latest {
             Some(place) if self.0[place].is_continued_by(&id, &name, arguments) => place,
             _ => {
-                check_call_count(self.0.len())?;
+                check_room(self.0.len(), MAX_CALLS, "tool calls")?;
                 self.0.push(Draft { index: fragment.index, ..Draft::default() });
                 self.0.len() - 1
             }
@@ -80,10 +80,8 @@ impl Calls {
         if draft.name != name {
             draft.name += &name;
         }
-        match arguments {
-            Some(text) if text.get().starts_with('"') => _ = draft.arguments.push(text),
-            Some(object) => draft.arguments.text += object.get(),
-            None => {}
+        if let Some(piece) = arguments {
+            draft.arguments.push_json(piece);
         }
         if let Some(extra) = fragment.extra_content {
             draft.extra_content = extra;
@@ -98,9 +96,7 @@ impl Calls {
         for draft in self.0 {
             let is_padding = draft.name.is_empty() && draft.arguments.text.is_empty();
             let call = ToolCall::parse(draft.id, draft.name, &draft.arguments.text);
-            let is_repeat = !call.id.is_empty() && calls.contains(&call);
-            if !is_padding && !is_repeat {
-                calls.push(call);
+            if !is_padding && call.add_to(&mut calls) {
                 extras.extend(has_extras.then_some(draft.extra_content));
             }
         }

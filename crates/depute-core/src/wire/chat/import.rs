@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use serde_json::Value;
 
-use crate::{Content, Message, Part, Reply, ToolCall, ToolResult};
+use crate::{Content, Media, Message, Part, Reply, ToolCall, ToolResult};
 
 /// Reads a list of Chat Completions messages as system text and a conversation.
 ///
@@ -37,9 +37,16 @@ pub fn import(list: &[Value]) -> Result<(Option<String>, Vec<Message>), String> 
 }
 
 fn content(message: &Value) -> Result<Content, String> {
-    let part = |part: &Value| match part["text"].as_str() {
-        Some(text) => Ok(Part::Text(text.into())),
-        None => Err(format!("content of type {} is not supported", part["type"])),
+    let part = |part: &Value| {
+        let text = |pointer| part.pointer(pointer).and_then(Value::as_str);
+        let image = || text("/image_url/url").or(text("/image_url")).map(Media::image_url);
+        let pdf = || {
+            text("/file/file_data")
+                .filter(|url| url.starts_with("data:application/pdf"))
+                .map(Media::pdf_url)
+        };
+        let known = text("/text").map(Part::from).or_else(|| image().or_else(pdf).map(Part::from));
+        known.ok_or_else(|| format!("content of type {} is not supported", part["type"]))
     };
     match &message["content"] {
         Value::Null => Ok(Content::default()),

@@ -9,8 +9,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use import::import;
-pub(super) use read::Reader;
+pub(super) use read::ChatReader;
 pub(super) use write::{write_head, write_message};
+
+/// Stands for a field, where reasoning came as parts of the content.
+const THINKING_PARTS: &str = "content";
 
 /// What a server wants back with an assistant message.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -25,4 +28,10 @@ struct Replay {
     /// Gemini's signature for each call.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     extra_content: Vec<Value>,
+    /// Gemini's signature for the message.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message_extra: Option<Value>,
+    /// Mistral's signature for the reasoning.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    signature: Option<String>,
 }

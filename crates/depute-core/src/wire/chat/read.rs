@@ -6,20 +6,20 @@ use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-use super::Replay;
 use super::calls::{Calls, Fragment, Function};
+use super::{Replay, THINKING_PARTS};
 use crate::message::raw_json;
-use crate::wire::decoder::{Ending, Sink, unreadable};
-use crate::wire::json::Pieces;
+use crate::wire::counts::{Counts, charged};
+use crate::wire::decoder::{Ending, Heard, Reader, Sink, abandoned, parse, unreadable};
 use crate::wire::{Delta, Target, read_error};
-use crate::{ErrorKind, Failure, Native, Reply, Usage};
+use crate::{Failure, Native, Reply, Usage};
 
 #[derive(Deserialize)]
 struct Chunk<'a> {
     #[serde(borrow)]
     choices: Option<Vec<Choice<'a>>>,
-    #[serde(borrow, alias = "token_metrics")]
     usage: Option<&'a RawValue>,
+    token_metrics: Option<&'a RawValue>,
     x_groq: Option<GroqExtras<'a>>,
     error: Option<&'a RawValue>,
 }
@@ -28,6 +28,7 @@ struct Chunk<'a> {
 struct GroqExtras<'a> {
     #[serde(borrow)]
     usage: Option<&'a RawValue>,
+    error: Option<&'a RawValue>,
 }
 
 #[derive(Deserialize)]
@@ -35,7 +36,7 @@ struct Choice<'a> {
     index: Option<i64>,
     #[serde(borrow)]
     delta: Option<Said<'a>>,
-    message: Option<Said<'a>>,
+    message: Option<Box<Said<'a>>>,
     finish_reason: Option<Cow<'a, str>>,
     native_finish_reason: Option<Cow<'a, str>>,
     error: Option<&'a RawValue>,
@@ -49,8 +50,9 @@ struct Said<'a> {
     reasoning: Option<&'a RawValue>,
     reasoning_content: Option<&'a RawValue>,
     reasoning_details: Option<Vec<Value>>,
+    extra_content: Option<Box<Value>>,
     tool_calls: Option<Vec<Fragment<'a>>>,
-    function_call: Option<Function<'a>>,
+    function_call: Option<Box<Function<'a>>>,
 }
 
 /// A piece of content, where that is a list.
@@ -59,98 +61,124 @@ struct ContentPart<'a> {
     #[serde(borrow)]
     text: Option<&'a RawValue>,
     thinking: Option<&'a RawValue>,
+    signature: Option<String>,
     refusal: Option<&'a RawValue>,
 }
 
-#[derive(Deserialize)]
-struct Counts {
-    prompt_tokens: Option<f64>,
-    completion_tokens: Option<f64>,
-    input_tokens: Option<f64>,
-    output_tokens: Option<f64>,
-}
-
 #[derive(Debug, Default)]
-pub(crate) struct Reader {
-    text: Pieces,
-    reasoning: Pieces,
-    refusal: Pieces,
+pub(in crate::wire) struct ChatReader {
     calls: Calls,
     replay: Replay,
-    usage: Usage,
-    pub(in crate::wire) ending: Option<Ending>,
+    counts: Counts,
+    /// The finish reason says that there are calls.
+    expects_calls: bool,
 }
 
-impl Reader {
-    pub(crate) fn whole(&mut self, body: &str, sink: Sink) -> Result<(), Failure> {
-        if !self.read(body, true, sink)? {
+impl Reader for ChatReader {
+    fn whole(&mut self, body: &str, heard: &mut Heard) -> Result<(), Failure> {
+        let has_message = self.read(body, true, heard, &mut |_| {})?;
+        if !has_message && matches!(heard.ending, None | Some(Ending::Clean)) {
             return Err(unreadable("it has no message", body));
         }
-        self.ending.get_or_insert(Ending::Clean);
+        heard.end(Ending::Clean);
         Ok(())
     }
 
-    pub(crate) fn event(&mut self, data: &str, sink: Sink) -> Result<bool, Failure> {
+    fn event(&mut self, data: &str, heard: &mut Heard, sink: Sink) -> Result<bool, Failure> {
         if data != "[DONE]" {
-            return self.read(data, false, sink).map(|_| false);
+            return self.read(data, false, heard, sink).map(|_| false);
         }
         // Some servers give no finish reason. An end with nothing before it is still no reply.
-        if !self.text.text.is_empty() || !self.calls.is_empty() {
-            self.ending.get_or_insert(Ending::Clean);
+        if self.has_content(heard) {
+            heard.end(Ending::Clean);
         }
         Ok(true)
     }
 
+    fn finish(mut self: Box<Self>, heard: &mut Heard, target: &Target) -> Reply {
+        let calls;
+        (calls, self.replay.extra_content) = self.calls.finish();
+        heard.expect_calls(self.expects_calls, &calls);
+        let native = (self.replay != Replay::default())
+            .then(|| Native { maker: target.maker.clone(), json: raw_json(&self.replay) });
+        Reply { calls, native, ..Reply::default() }
+    }
+}
+
+impl ChatReader {
+    fn has_content(&self, heard: &Heard) -> bool {
+        !(heard.text.text.is_empty() && heard.refusal.text.is_empty() && self.calls.is_empty())
+    }
+
     /// Reads a chunk, and says whether it held part of a message.
-    fn read(&mut self, json: &str, is_whole: bool, sink: Sink) -> Result<bool, Failure> {
-        let chunk: Chunk = serde_json::from_str(json).map_err(|error| unreadable(error, json))?;
-        // Counts are running totals, so the last one stands.
-        let usage = chunk.usage.or(chunk.x_groq.and_then(|extras| extras.usage));
-        self.usage = usage.and_then(read_usage).unwrap_or(self.usage);
+    fn read(
+        &mut self,
+        json: &str,
+        is_whole: bool,
+        heard: &mut Heard,
+        sink: Sink,
+    ) -> Result<bool, Failure> {
+        if json.starts_with('[') {
+            return Err(read_error(None, json));
+        }
+        let chunk: Chunk = parse(json)?;
+        let (groq_usage, groq_error) =
+            chunk.x_groq.map_or((None, None), |extras| (extras.usage, extras.error));
+        if let Some(usage) = chunk.usage.or(chunk.token_metrics).or(groq_usage) {
+            self.counts.update(Some(usage));
+            heard.usage =
+                Usage { cost: charged(usage).or(heard.usage.cost), ..self.counts.usage() };
+        }
         if chunk.error.is_some() || (chunk.choices.is_none() && is_flat_error(json)) {
             return Err(read_error(None, json));
         }
         let mut choices = chunk.choices.into_iter().flatten();
-        let Some(choice) = choices.find(|choice| is_whole || choice.index.unwrap_or(0) == 0) else {
-            return Ok(false);
-        };
-        if let Some(error) = choice.error {
+        let choice = choices.find(|choice| is_whole || choice.index.unwrap_or(0) == 0);
+        if let Some(error) = groq_error.or(choice.as_ref().and_then(|choice| choice.error)) {
             return Err(read_error(None, error.get()));
         }
+        let Some(choice) = choice else { return Ok(false) };
         // A stream's last chunk may repeat the whole message, which must not count twice.
-        let is_first = self.text.text.is_empty() && self.calls.is_empty();
-        let said = match is_whole {
-            true => choice.message.or(choice.delta),
-            false => choice.delta.or(choice.message.filter(|_| is_first)),
-        };
+        let message = choice.message.filter(|_| !self.has_content(heard)).map(|message| *message);
+        let said = if is_whole { message.or(choice.delta) } else { choice.delta.or(message) };
         let has_message = said.is_some();
         if let Some(said) = said {
-            self.hear(said, is_whole, sink)?;
+            self.hear(said, is_whole, heard, sink)?;
         }
+        self.expects_calls |= choice.finish_reason.as_deref() == Some("tool_calls");
         // OpenRouter reports cut-off arguments as `tool_calls`; only the native reason tells.
         for reason in [choice.finish_reason, choice.native_finish_reason].into_iter().flatten() {
-            self.end(&reason)?;
+            ending(&reason)?.into_iter().for_each(|ending| heard.end(ending));
         }
-        Ok(has_message || self.ending.as_ref().is_some_and(|ending| *ending != Ending::Clean))
+        Ok(has_message)
     }
 
-    fn hear(&mut self, said: Said, is_whole: bool, sink: Sink) -> Result<(), Failure> {
+    fn hear(
+        &mut self,
+        said: Said,
+        is_whole: bool,
+        heard: &mut Heard,
+        sink: Sink,
+    ) -> Result<(), Failure> {
         let fields = [("reasoning_content", said.reasoning_content), ("reasoning", said.reasoning)];
         if let Some((field, piece)) = fields.into_iter().find_map(|(field, p)| Some((field, p?))) {
             self.replay.reasoning_field.get_or_insert_with(|| field.into());
-            sink(Delta::Reasoning(self.reasoning.push(piece)));
+            sink(Delta::Reasoning(heard.reasoning.push(piece)));
         }
         for detail in said.reasoning_details.into_iter().flatten() {
             add_detail(&mut self.replay.reasoning_details, detail, is_whole);
         }
+        if let Some(extra) = said.extra_content {
+            self.replay.message_extra = Some(*extra);
+        }
         if let Some(content) = said.content {
-            self.hear_content(content, false, sink)?;
+            self.hear_content(content, false, heard, sink)?;
         }
         if let Some(piece) = said.refusal {
-            self.refusal.push(piece);
+            heard.refusal.push(piece);
         }
         let calls = said.tool_calls.filter(|calls| !calls.is_empty());
-        let calls = calls.or_else(|| said.function_call.map(|function| vec![function.into()]));
+        let calls = calls.or_else(|| said.function_call.map(|function| vec![(*function).into()]));
         for (place, mut fragment) in calls.into_iter().flatten().enumerate() {
             if is_whole {
                 fragment.index = Some(place as i64);
@@ -164,73 +192,46 @@ impl Reader {
         &mut self,
         content: &RawValue,
         thinks: bool,
+        heard: &mut Heard,
         sink: Sink,
     ) -> Result<(), Failure> {
-        let json = content.get();
-        if json.starts_with('"') {
+        if content.get().starts_with('"') {
             sink(match thinks {
-                true => Delta::Reasoning(self.reasoning.push(content)),
-                false => Delta::Text(self.text.push(content)),
+                true => Delta::Reasoning(heard.reasoning.push(content)),
+                false => Delta::Text(heard.text.push(content)),
             });
             return Ok(());
         }
-        let parts: Vec<ContentPart> =
-            serde_json::from_str(json).map_err(|e| unreadable(e, json))?;
-        for part in parts {
+        for part in parse::<Vec<ContentPart>>(content.get())? {
             if let Some(thinking) = part.thinking.filter(|_| !thinks) {
-                self.hear_content(thinking, true, sink)?;
+                self.replay.reasoning_field = Some(THINKING_PARTS.into());
+                self.replay.signature = part.signature.or(self.replay.signature.take());
+                self.hear_content(thinking, true, heard, sink)?;
             } else if let Some(text) = part.text.filter(|text| text.get().starts_with('"')) {
-                self.hear_content(text, thinks, sink)?;
+                self.hear_content(text, thinks, heard, sink)?;
             } else if let Some(piece) = part.refusal {
-                self.refusal.push(piece);
+                heard.refusal.push(piece);
             }
         }
         Ok(())
-    }
-
-    /// A bad ending is never undone by a later, good one.
-    fn end(&mut self, reason: &str) -> Result<(), Failure> {
-        let ending = match reason.to_ascii_lowercase().as_str() {
-            "" => return Ok(()),
-            "length" | "model_length" | "max_tokens" | "max_output_tokens" => Ending::CutOff,
-            "content_filter" | "safety" | "recitation" | "prohibited_content" | "sensitive" => {
-                Ending::Filtered
-            }
-            "refusal" => Ending::Refused("it gave no reason".into()),
-            "error"
-            | "abort"
-            | "network_error"
-            | "insufficient_system_resource"
-            | "malformed_function_call" => {
-                let message = format!("the provider ended the reply with `{reason}`");
-                return Err(Failure::new(ErrorKind::Unavailable, message));
-            }
-            _ => Ending::Clean,
-        };
-        if matches!(self.ending, None | Some(Ending::Clean)) {
-            self.ending = Some(ending);
-        }
-        Ok(())
-    }
-
-    pub(in crate::wire) fn finish(mut self, target: &Target) -> (Reply, Option<Ending>) {
-        let calls;
-        (calls, self.replay.extra_content) = self.calls.finish();
-        let native = (self.replay != Replay::default())
-            .then(|| Native { maker: target.maker.clone(), json: raw_json(&self.replay) });
-        if !self.refusal.text.trim().is_empty() {
-            self.ending = Some(Ending::Refused(self.refusal.text));
-        }
-        let (text, reasoning) = (self.text.text, self.reasoning.text);
-        (Reply { text, reasoning, calls, native, usage: self.usage }, self.ending)
     }
 }
 
-fn read_usage(json: &RawValue) -> Option<Usage> {
-    let counts: Counts = serde_json::from_str(json.get()).ok()?;
-    let input = counts.prompt_tokens.or(counts.input_tokens)?;
-    let output = counts.completion_tokens.or(counts.output_tokens).unwrap_or(0.0);
-    Some(Usage::new(input as u64, output as u64))
+fn ending(reason: &str) -> Result<Option<Ending>, Failure> {
+    Ok(Some(match reason.to_ascii_lowercase().as_str() {
+        "" | "null" => return Ok(None),
+        "length" | "max_tokens" | "max_output_tokens" | "incomplete" => Ending::CutOff,
+        "model_length" | "model_context_window_exceeded" => Ending::Overflow,
+        "safety" | "recitation" | "prohibited_content" | "sensitive" => Ending::Filtered,
+        // Gemini adds its cause, as in `content_filter: SAFETY`.
+        filter if filter.starts_with("content_filter") => Ending::Filtered,
+        "refusal" => Ending::Refused,
+        "error" | "abort" | "network_error" | "insufficient_system_resource" => {
+            return Err(abandoned(reason));
+        }
+        other if other.contains("malformed_function_call") => return Err(abandoned(reason)),
+        _ => Ending::Clean,
+    }))
 }
 
 /// Mistral and vLLM put an error's fields at the top level.

@@ -1,89 +1,182 @@
 //! Chat Completions requests.
 
-use std::sync::Arc;
+use serde_json::json;
 
-use super::Replay;
+use super::{Replay, THINKING_PARTS};
 use crate::wire::Target;
-use crate::wire::encoder::wire_name;
+use crate::wire::dialect::{Pdf, Reasoning};
+use crate::wire::encoder::{Place, wire_name};
 use crate::wire::json::Writer;
-use crate::{Message, Reply, Request};
+use crate::wire::parameters::Parameters;
+use crate::{Content, Failure, Message, Part, Reply, Request, ToolResult};
+
+/// What Gemini documents for a call that it did not make itself.
+const NO_SIGNATURE: &str = r#"{"google":{"thought_signature":"skip_thought_signature_validator"}}"#;
 
 /// Writes all that comes before the conversation, and leaves the list of messages open.
 pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, request: &Request) {
-    let brief = request.brief();
-    out.raw(r#"{"model":"#).value(&target.model);
-    if request.stream {
-        out.raw(r#","stream":true,"stream_options":{"include_usage":true}"#);
+    let (brief, dialect) = (request.brief(), &target.dialect);
+    if request.stream && !dialect.rejects("stream_options") {
+        out.raw(r#","stream_options":{"include_usage":true}"#);
     }
-    for (name, value) in &brief.parameters {
-        match name.as_str() {
-            "max_tokens" => out.member(target.dialect.max_tokens_field, value),
-            // Ours already asks for usage, and servers refuse the field without a stream.
-            "stream_options" => continue,
-            name => out.member(name, value),
-        };
+    let mut parameters = Parameters::new(target, brief);
+    parameters.discard(&["reasoning_summary"]);
+    parameters.rename("max_tokens", dialect.max_tokens_field.as_deref().unwrap_or("max_tokens"));
+    parameters.rename("seed", dialect.seed_field.as_deref().unwrap_or("seed"));
+    match (parameters.take("reasoning_effort"), dialect.reasoning) {
+        (None, _) => {}
+        (Some(effort), Reasoning::Object) => parameters.set("reasoning", json!({"effort": effort})),
+        (Some(effort), Reasoning::Switch) if effort == "none" => {
+            parameters.set("thinking", json!({"type": "disabled"}))
+        }
+        (Some(effort), _) => parameters.set("reasoning_effort", effort),
     }
+    if let Some(format) = parameters.take_format(target, brief) {
+        parameters.set("response_format", format);
+    }
+    if dialect.asks_caching {
+        parameters.set("cache_control", json!({"type": "ephemeral"}));
+    }
+    parameters.write(out);
     if !brief.tools.is_empty() {
         out.raw(r#","tools":["#);
         for tool in brief.tools.iter() {
-            out.next().raw(r#"{"type":"function","function":{"name":"#).value(&tool.name);
-            out.raw(r#","description":"#).value(&tool.description);
-            out.raw(r#","parameters":"#).raw(tool.parameters.as_str()).raw("}}");
+            out.next().raw(r#"{"type":"function","function":{"#).tool(tool, "parameters").raw("}}");
         }
-        out.raw(if brief.forbid_calls { r#"],"tool_choice":"none""# } else { "]" });
+        let forbids = brief.forbid_calls && !dialect.rejects("tool_choice");
+        out.raw(if forbids { r#"],"tool_choice":"none""# } else { "]" });
     }
     out.raw(r#","messages":["#);
     if !brief.system.is_empty() {
-        out.raw(r#"{"role":"system","content":"#).value(&brief.system).raw("}");
+        out.raw(r#"{"role":"system","content":"#)
+            .system(&brief.system, dialect.asks_caching)
+            .raw("}");
     }
 }
 
-/// Writes one message. `ids` are those of the latest calls.
 pub(in crate::wire) fn write_message(
     out: &mut Writer,
-    target: &Target,
+    place: &Place,
     message: &Message,
-    ids: &[Arc<str>],
-) {
+) -> Result<(), Failure> {
+    let follows_tool = match place.previous {
+        Some(Message::Results(results)) => !results.iter().any(|result| result.content.has_media()),
+        _ => false,
+    };
     match message {
-        Message::User(_) | Message::Note(_) => {
-            out.next().raw(r#"{"role":"user","content":"#).value(&message.text()).raw("}");
+        Message::User(content) => write_user(out, place.target, content, follows_tool)?,
+        Message::Note(text) => {
+            write_user(out, place.target, &Content::from(&**text), follows_tool)?
         }
-        Message::Assistant(reply) => write_reply(out, target, reply, ids),
-        Message::Results(results) => {
-            for (result, id) in results.iter().zip(ids) {
-                out.next().raw(r#"{"role":"tool","tool_call_id":"#).value(id).raw(r#","content":"#);
-                // The protocol has no flag for errors.
-                match result.is_error {
-                    true => out.value(&format_args!("Error: {}", result.content)),
-                    false => out.value(&result.content.text()),
-                };
-                out.raw("}");
+        Message::Assistant(reply) => write_reply(out, place, reply),
+        Message::Results(results) => write_results(out, place, results)?,
+    }
+    Ok(())
+}
+
+fn write_user(
+    out: &mut Writer,
+    target: &Target,
+    content: &Content,
+    follows_tool: bool,
+) -> Result<(), Failure> {
+    if follows_tool && target.dialect.needs_reply_after_results {
+        out.raw(r#",{"role":"assistant","content":"Noted."}"#);
+    }
+    out.next().raw(r#"{"role":"user","content":"#);
+    if !content.has_media() {
+        out.value(&content.text()).raw("}");
+        return Ok(());
+    }
+    out.raw("[");
+    for part in content.parts().iter().filter(|part| !part.is_blank()) {
+        out.next();
+        match (part, target.dialect.pdf) {
+            (Part::Text(text), _) => out.raw(r#"{"type":"text","text":"#).value(text),
+            (Part::Media(image), _) if !image.is_pdf() => {
+                out.raw(r#"{"type":"image_url","image_url":{"url":"#).value(image.url()).raw("}")
             }
+            (Part::Media(pdf), Pdf::DocumentUrl) => {
+                out.raw(r#"{"type":"document_url","document_url":"#).value(pdf.url())
+            }
+            (Part::Media(pdf), Pdf::File) if pdf.inline().is_some() => out
+                .raw(r#"{"type":"file","file":{"filename":"document.pdf","file_data":"#)
+                .value(pdf.url())
+                .raw("}"),
+            (_, Pdf::File) => {
+                return Err(Failure::setup("this provider takes a PDF's bytes, not its URL"));
+            }
+            (_, Pdf::Unsupported) => {
+                return Err(Failure::setup("this provider cannot read PDFs; give it the text"));
+            }
+        };
+        out.raw("}");
+    }
+    out.raw("]}");
+    Ok(())
+}
+
+/// A tool's message can hold text alone, so its images and PDFs follow in one from the user.
+fn write_results(out: &mut Writer, place: &Place, results: &[ToolResult]) -> Result<(), Failure> {
+    let mut attached = Vec::new();
+    for (result, id) in results.iter().zip(place.ids) {
+        out.next().raw(r#"{"role":"tool","tool_call_id":"#).value(id);
+        out.raw(r#","content":"#).result(result).raw("}");
+        if result.content.has_media() {
+            attached.push(Part::Text(format!("Attached to the result of call {id}:")));
+            attached.extend(result.content.media().cloned().map(Part::Media));
         }
+    }
+    if attached.is_empty() {
+        Ok(())
+    } else {
+        write_user(out, place.target, &Content::from_iter(attached), true)
     }
 }
 
-fn write_reply(out: &mut Writer, target: &Target, reply: &Reply, ids: &[Arc<str>]) {
-    let native = reply.native.as_ref().filter(|native| native.maker == target.maker);
-    let replay = native.and_then(|native| serde_json::from_str(native.json.get()).ok());
-    let replay: Replay = replay.unwrap_or_default();
-
-    let has_content = !reply.text.is_empty() || reply.calls.is_empty();
-    out.next().raw(r#"{"role":"assistant","content":"#).value(&has_content.then_some(&reply.text));
-    if !replay.reasoning_details.is_empty() {
-        out.member("reasoning_details", &replay.reasoning_details);
-    } else if let Some(field) = &replay.reasoning_field {
-        out.member(field, &reply.reasoning);
+fn write_reply(out: &mut Writer, place: &Place, reply: &Reply) {
+    let dialect = &place.target.dialect;
+    let replay: Replay = reply.native_for(&place.target.maker).unwrap_or_default();
+    out.next().raw(r#"{"role":"assistant","content":"#);
+    match (replay.reasoning_field.as_deref(), reply.text.as_str()) {
+        (Some(THINKING_PARTS), text) => {
+            let mut thinking = json!({"type": "thinking", "thinking": [{"type": "text", "text": reply.reasoning}]});
+            replay
+                .signature
+                .into_iter()
+                .for_each(|signature| thinking["signature"] = signature.into());
+            let text = (!text.is_empty()).then(|| json!({"type": "text", "text": text}));
+            out.value(&Vec::from_iter([thinking].into_iter().chain(text)))
+        }
+        // Some servers refuse a message with neither text nor calls.
+        (_, "") => out.raw(if reply.calls.is_empty() { r#"" ""# } else { "null" }),
+        (_, text) => out.value(text),
+    };
+    match replay.reasoning_field.as_deref() {
+        _ if !replay.reasoning_details.is_empty() => {
+            _ = out.member("reasoning_details", &replay.reasoning_details)
+        }
+        Some(THINKING_PARTS) => {}
+        Some(field) => _ = out.member(field, &reply.reasoning),
+        None if dialect.needs_reasoning_content => _ = out.member("reasoning_content", ""),
+        None => {}
+    }
+    if let Some(extra) = &replay.message_extra {
+        out.member("extra_content", extra);
     }
     if !reply.calls.is_empty() {
         out.raw(r#","tool_calls":["#);
-        for (index, (call, id)) in reply.calls.iter().zip(ids).enumerate() {
+        for (index, (call, id)) in reply.calls.iter().zip(place.ids).enumerate() {
             out.next().raw(r#"{"id":"#).value(id);
             out.raw(r#","type":"function","function":{"name":"#).value(&wire_name(&call.name));
             out.raw(r#","arguments":"#).value(call.arguments.as_str()).raw("}");
             if let Some(extra) = replay.extra_content.get(index).filter(|extra| !extra.is_null()) {
                 out.member("extra_content", extra);
+            } else if index == 0
+                && dialect.needs_thought_signature
+                && replay.message_extra.is_none()
+            {
+                out.raw(r#","extra_content":"#).raw(NO_SIGNATURE);
             }
             out.raw("}");
         }

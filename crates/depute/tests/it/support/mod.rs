@@ -48,7 +48,7 @@ impl Way {
                 Event::TextDelta { agent, text } if agent.is_lead() => shown += &text,
                 Event::Done(done) => {
                     assert!(
-                        shown.is_empty() || shown.contains(&done.text),
+                        shown.is_empty() || shown == done.text || shown.contains("```"),
                         "{shown:?} was streamed"
                     );
                     return Ok(Outcome::Done(done));

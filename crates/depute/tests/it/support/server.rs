@@ -1,20 +1,34 @@
 //! A model server on loopback that keeps what it is sent, and refuses what providers refuse.
 #![allow(dead_code)]
 
-use std::collections::VecDeque;
+#[path = "render.rs"]
+mod render;
+
+use std::collections::{HashSet, VecDeque};
 use std::sync::{Arc, Mutex};
 
 use axum::body::Body;
 use axum::http::{HeaderMap, Response, Uri};
 use depute::serde_json::{self, Value, json};
+#[allow(unused_imports)]
+pub(crate) use render::{End, Protocol, SEAL};
 
 /// What the model says in one reply.
 #[derive(Clone, Default)]
 pub(crate) struct Turn {
+    pub(crate) reasoning: String,
     pub(crate) text: String,
-    /// Names, and arguments as text.
-    pub(crate) calls: Vec<(String, String)>,
+    pub(crate) calls: Vec<Asked>,
+    pub(crate) end: End,
     pub(crate) status: Option<u16>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Asked {
+    /// The server makes one up if there is none.
+    pub(crate) id: Option<String>,
+    pub(crate) name: String,
+    pub(crate) arguments: String,
 }
 
 pub(crate) fn say(text: impl Into<String>) -> Turn {
@@ -32,8 +46,16 @@ pub(crate) fn refuse(status: u16, message: &str) -> Turn {
 impl Turn {
     pub(crate) fn and(mut self, name: &str, arguments: Value) -> Self {
         let text = arguments.as_str().map_or(arguments.to_string(), Into::into);
-        self.calls.push((name.into(), text));
+        self.calls.push(Asked { id: None, name: name.into(), arguments: text });
         self
+    }
+
+    pub(crate) fn after(self, reasoning: &str) -> Self {
+        Self { reasoning: reasoning.into(), ..self }
+    }
+
+    pub(crate) fn ending(self, end: End) -> Self {
+        Self { end, ..self }
     }
 }
 
@@ -81,22 +103,58 @@ impl Sent {
         self.raw.starts_with(earlier.raw.strip_suffix("]}").unwrap())
     }
 
-    fn unpaired_call(&self) -> bool {
-        let mut open = Vec::new();
-        for message in self.messages() {
-            if message["role"] == "tool" {
-                if open.pop() != Some(&message["tool_call_id"]) {
-                    return true;
+    /// Why a provider would refuse it.
+    pub(crate) fn fault(&self) -> Option<&'static str> {
+        let (mut open, mut used) = (VecDeque::new(), HashSet::new());
+        for message in self.body.get("input").unwrap_or(&self.body["messages"]).as_array().unwrap()
+        {
+            let inner = ["content", "tool_calls"].map(|key| message[key].as_array());
+            if inner.iter().flatten().any(|list| list.is_empty()) {
+                return Some("an empty list");
+            }
+            let has_results = message["content"][0]["type"] == "tool_result";
+            if !open.is_empty()
+                && !has_results
+                && message.get("role").is_some_and(|role| role != "tool")
+            {
+                return Some("an unanswered call");
+            }
+            for part in inner.into_iter().flatten().flatten().chain([message]) {
+                let function = part.get("function").unwrap_or(part);
+                let id = ["call_id", "tool_call_id", "tool_use_id", "id"]
+                    .iter()
+                    .find_map(|key| part[key].as_str());
+                let arguments =
+                    function["arguments"].as_str().and_then(|text| text.parse::<Value>().ok());
+                match part["type"].as_str().or(part["role"].as_str()).unwrap() {
+                    "function" | "function_call" | "tool_use" => {
+                        let is_name = function["name"]
+                            .as_str()
+                            .unwrap()
+                            .chars()
+                            .all(|c| c.is_alphanumeric() || "_-".contains(c));
+                        if id == Some("")
+                            || !used.insert(id)
+                            || !is_name
+                            || !arguments.as_ref().unwrap_or(&part["input"]).is_object()
+                        {
+                            return Some("a malformed call");
+                        }
+                        open.push_back(id);
+                    }
+                    "tool" | "function_call_output" | "tool_result"
+                        if open.pop_front() != Some(id) =>
+                    {
+                        return Some("a stray result");
+                    }
+                    "text" if part["text"].as_str().unwrap().trim().is_empty() => {
+                        return Some("blank text");
+                    }
+                    _ => {}
                 }
-            } else if !open.is_empty() {
-                return true;
-            } else {
-                open.extend(
-                    message["tool_calls"].as_array().into_iter().flatten().rev().map(|c| &c["id"]),
-                );
             }
         }
-        !open.is_empty()
+        (!open.is_empty()).then_some("an unanswered call")
     }
 }
 
@@ -117,9 +175,11 @@ impl Server {
 
     pub(crate) async fn start(policy: impl Fn(&Sent) -> Turn + Send + Sync + 'static) -> Self {
         Self::raw(move |sent, number| {
-            let turn =
-                if sent.unpaired_call() { refuse(400, "unpaired call") } else { policy(sent) };
-            render(&turn, sent, number)
+            render(
+                sent.fault().map_or_else(|| policy(sent), |fault| refuse(400, fault)),
+                sent,
+                number,
+            )
         })
         .await
     }
@@ -155,7 +215,12 @@ impl Server {
     }
 
     pub(crate) fn model(&self) -> depute::Model {
-        depute::Model::new("openai-chat:m").base_url(&self.url).api_key("test-key")
+        self.speaking(Protocol::Chat)
+    }
+
+    pub(crate) fn speaking(&self, protocol: Protocol) -> depute::Model {
+        let name = ["openai-chat:m", "openai-responses:m", "anthropic:m"][protocol as usize];
+        depute::Model::new(name).base_url(&self.url).api_key("test-key")
     }
 }
 
@@ -167,32 +232,25 @@ pub(crate) fn respond(status: u16, content_type: &str, body: impl Into<Body>) ->
         .unwrap()
 }
 
-fn render(turn: &Turn, sent: &Sent, number: usize) -> Response<Body> {
-    if let Some(status) = turn.status {
-        return respond(
+pub(crate) fn frame(events: &[String]) -> String {
+    events.iter().map(|data| format!("data: {data}\n\n")).collect()
+}
+
+/// The reply to a request, in its protocol and streamed if it asks.
+pub(crate) fn render(mut turn: Turn, sent: &Sent, number: usize) -> Response<Body> {
+    for (index, call) in turn.calls.iter_mut().enumerate() {
+        call.id.get_or_insert(format!("call_{number}_{index}"));
+    }
+    let protocol = Protocol::of(&sent.path);
+    match turn.status {
+        Some(status) => respond(
             status,
             "application/json",
             json!({"error": {"message": turn.text}}).to_string(),
-        );
+        ),
+        None if sent.body["stream"] == true => {
+            respond(200, "text/event-stream", frame(&protocol.events(&turn)))
+        }
+        None => respond(200, "application/json", protocol.whole(&turn).to_string()),
     }
-    let calls = turn.calls.iter().enumerate().map(|(index, (name, arguments))| {
-        let function = json!({"name": name, "arguments": arguments});
-        json!({"index": index, "id": format!("call_{number}_{index}"), "type": "function", "function": function})
-    });
-    let finish = if turn.calls.is_empty() { "stop" } else { "tool_calls" };
-    let usage = json!({"prompt_tokens": 10, "completion_tokens": 3});
-    if sent.body["stream"] != true {
-        let message = json!({"role": "assistant", "content": turn.text, "tool_calls": Value::from_iter(calls)});
-        let body =
-            json!({"choices": [{"message": message, "finish_reason": finish}], "usage": usage});
-        return respond(200, "application/json", body.to_string());
-    }
-    let words = turn.text.split_inclusive(' ').map(|word| json!({"content": word}));
-    let deltas = words.chain(calls.map(|call| json!({"tool_calls": [call]})));
-    let chunks = deltas.map(|delta| json!({"choices": [{"index": 0, "delta": delta}]})).chain([
-        json!({"choices": [{"index": 0, "delta": {}, "finish_reason": finish}]}),
-        json!({"choices": [], "usage": usage}),
-    ]);
-    let events: String = chunks.map(|chunk| format!("data: {chunk}\n\n")).collect();
-    respond(200, "text/event-stream", events + "data: [DONE]\n\n")
 }

@@ -1,0 +1,187 @@
+//! Messages requests.
+
+use serde_json::{Value, json};
+
+use crate::wire::Target;
+use crate::wire::dialect::{Dialect, Reasoning};
+use crate::wire::encoder::{Place, wire_name};
+use crate::wire::json::Writer;
+use crate::wire::layout::{Block, blocks};
+use crate::wire::parameters::Parameters;
+use crate::{Brief, Content, Message, Part, Reply, ToolResult};
+
+/// Just under what the official SDK allows a request that is not streamed.
+const MAX_TOKENS: u64 = 21_000;
+const SMALLEST_BUDGET: u64 = 1024;
+const ABSENT: [&str; 7] = [
+    "seed",
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "logprobs",
+    "top_logprobs",
+    "reasoning_summary",
+];
+
+/// Writes all that comes before the conversation, and leaves the list of messages open.
+pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, brief: &Brief) {
+    let caches = target.dialect.asks_caching;
+    translate(target, brief).write(out);
+    if !brief.tools.is_empty() {
+        out.raw(r#","tools":["#);
+        for tool in brief.tools.iter() {
+            out.next().raw("{").tool(tool, "input_schema").raw("}");
+        }
+        out.raw("]");
+    }
+    if !brief.system.trim().is_empty() {
+        out.raw(r#","system":"#).system(&brief.system, caches);
+    }
+    out.raw(r#","messages":["#);
+}
+
+fn translate(target: &Target, brief: &Brief) -> Parameters {
+    let mut parameters = Parameters::new(target, brief);
+    parameters.discard(&ABSENT);
+    if parameters.get("temperature").is_some() {
+        // Recent models refuse the two together.
+        parameters.discard(&["top_p"]);
+    }
+    set_reasoning(&mut parameters, &target.dialect);
+    if let Some(stop) = parameters.take("stop") {
+        parameters.set("stop_sequences", if stop.is_array() { stop } else { json!([stop]) });
+    }
+    if let Some(user) = parameters.take("user") {
+        parameters.set("metadata", json!({"user_id": user}));
+    }
+    let is_serial = parameters.take("parallel_tool_calls") == Some(Value::Bool(false));
+    if brief.forbid_calls && !brief.tools.is_empty() {
+        parameters.set("tool_choice", json!({"type": "none"}));
+    } else if is_serial {
+        parameters.set("tool_choice", json!({"type": "auto", "disable_parallel_tool_use": true}));
+    }
+    let format = parameters.take_format(target, brief).unwrap_or_default();
+    if let Some(schema) =
+        crate::wire::strict::adapt(&format["json_schema"]["schema"], target.protocol)
+    {
+        parameters
+            .set("output_config", json!({"format": {"type": "json_schema", "schema": schema}}));
+    }
+    if target.dialect.asks_caching {
+        // This marks the last block, wherever that is, so earlier bytes never change.
+        parameters.set("cache_control", json!({"type": "ephemeral"}));
+    }
+    parameters
+}
+
+/// Sets the effort, and `max_tokens`, which counts reasoning.
+fn set_reasoning(parameters: &mut Parameters, dialect: &Dialect) {
+    let limit = parameters.take("max_tokens").and_then(|limit| limit.as_u64());
+    let mut room = limit.unwrap_or(dialect.default_max_tokens.unwrap_or(MAX_TOKENS));
+    match parameters.take("reasoning_effort").as_ref().and_then(Value::as_str) {
+        None => {}
+        Some("none") if !dialect.reasons_by_default => {}
+        Some(effort) if dialect.reasoning == Reasoning::Budget => {
+            let wanted = match effort {
+                "none" | "minimal" => SMALLEST_BUDGET,
+                "low" => 2048,
+                "medium" => 6000,
+                _ => 16_000,
+            };
+            let budget = wanted.min(room / 4 * 3).max(SMALLEST_BUDGET);
+            room = if room > budget { room } else { room + budget };
+            parameters.set("thinking", json!({"type": "enabled", "budget_tokens": budget}));
+        }
+        Some(effort) => {
+            // Several models that reason by default cannot stop.
+            let effort = if matches!(effort, "none" | "minimal") { "low" } else { effort };
+            parameters.set("thinking", json!({"type": "adaptive", "display": "summarized"}));
+            parameters.set("output_config", json!({"effort": effort}));
+        }
+    }
+    parameters.set("max_tokens", room.into());
+}
+
+pub(in crate::wire) fn write_message(out: &mut Writer, place: &Place, message: &Message) {
+    match message {
+        Message::User(content) => write_user(out, content),
+        Message::Note(text) => write_user(out, &Content::from(&**text)),
+        Message::Assistant(reply) => write_reply(out, place, reply),
+        Message::Results(results) => write_results(out, place, results),
+    }
+}
+
+fn write_user(out: &mut Writer, content: &Content) {
+    if !content.is_blank() {
+        out.next().raw(r#"{"role":"user","content":"#);
+        write_content(out, content).raw("}");
+    }
+}
+
+/// Blank text is refused, so it is left out.
+fn write_content<'a, 'b>(out: &'a mut Writer<'b>, content: &Content) -> &'a mut Writer<'b> {
+    if !content.has_media() {
+        return out.value(&content.text());
+    }
+    out.raw("[");
+    for part in content.parts().iter().filter(|part| !part.is_blank()) {
+        let media = match part {
+            Part::Text(text) => {
+                out.next().raw(r#"{"type":"text","text":"#).value(text).raw("}");
+                continue;
+            }
+            Part::Media(media) => media,
+        };
+        out.next()
+            .raw("{")
+            .member("type", if media.is_pdf() { "document" } else { "image" })
+            .raw(r#","source":{"#);
+        match media.inline() {
+            Some((kind, data)) => {
+                out.member("type", "base64").member("media_type", kind).member("data", data)
+            }
+            None => out.member("type", "url").member("url", media.url()),
+        };
+        out.raw("}}");
+    }
+    out.raw("]")
+}
+
+fn write_results(out: &mut Writer, place: &Place, results: &[ToolResult]) {
+    out.next().raw(r#"{"role":"user","content":["#);
+    for (result, id) in results.iter().zip(place.ids) {
+        out.next().raw(r#"{"type":"tool_result","tool_use_id":"#).value(id);
+        if !result.content.is_blank() {
+            write_content(out.raw(r#","content":"#), &result.content);
+        } else if result.is_error {
+            out.member("content", "the tool failed");
+        }
+        out.raw(if result.is_error { r#","is_error":true}"# } else { "}" });
+    }
+    out.raw("]}");
+}
+
+fn write_reply(out: &mut Writer, place: &Place, reply: &Reply) {
+    let blocks = blocks(reply, place.target, place.binding);
+    if blocks.is_empty() {
+        return;
+    }
+    out.next().raw(r#"{"role":"assistant","content":["#);
+    for block in blocks {
+        match block {
+            Block::Verbatim(block) => out.next().value(&block),
+            Block::Text(text, _) => {
+                out.next().raw(r#"{"type":"text","text":"#).value(text).raw("}")
+            }
+            Block::Call(index, extras) => {
+                let call = &reply.calls[index];
+                out.next().raw(r#"{"type":"tool_use","id":"#).value(&place.ids[index]);
+                out.member("name", &wire_name(&call.name))
+                    .member("input", &call.arguments)
+                    .members(&extras)
+                    .raw("}")
+            }
+        };
+    }
+    out.raw("]}");
+}

@@ -1,0 +1,83 @@
+//! Token counts, under every name that providers give them.
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+
+use super::decoder::optional;
+use crate::Usage;
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+pub(super) struct Counts {
+    prompt_tokens: Option<f64>,
+    input_tokens: Option<f64>,
+    completion_tokens: Option<f64>,
+    output_tokens: Option<f64>,
+    total_tokens: Option<f64>,
+    prompt_tokens_details: Option<Details>,
+    input_tokens_details: Option<Details>,
+    completion_tokens_details: Option<Details>,
+    output_tokens_details: Option<Details>,
+    prompt_cache_hit_tokens: Option<f64>,
+    cache_read_input_tokens: Option<f64>,
+    cache_creation_input_tokens: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+struct Details {
+    cached_tokens: Option<f64>,
+    cache_write_tokens: Option<f64>,
+    reasoning_tokens: Option<f64>,
+    thinking_tokens: Option<f64>,
+}
+
+impl Counts {
+    /// Takes in newer counts. They are running totals, so they replace and never add.
+    pub(super) fn update(&mut self, json: Option<&RawValue>) {
+        let Some(new) = optional::<Self>(json) else { return };
+        macro_rules! replace {
+            ($($field:ident)*) => { $(self.$field = new.$field.or(self.$field);)* };
+        }
+        replace!(
+            prompt_tokens input_tokens completion_tokens output_tokens total_tokens prompt_tokens_details
+            input_tokens_details completion_tokens_details output_tokens_details prompt_cache_hit_tokens
+            cache_read_input_tokens cache_creation_input_tokens
+        );
+    }
+
+    /// The usage, where the count of input includes what was cached.
+    pub(super) fn usage(&self) -> Usage {
+        let whole = |count: Option<f64>| count.unwrap_or(0.0) as u64;
+        let input = self.prompt_tokens_details.or(self.input_tokens_details).unwrap_or_default();
+        let output =
+            self.completion_tokens_details.or(self.output_tokens_details).unwrap_or_default();
+        let read =
+            input.cached_tokens.or(self.prompt_cache_hit_tokens).or(self.cache_read_input_tokens);
+        let input_tokens = whole(self.prompt_tokens.or(self.input_tokens));
+        let output_tokens = whole(self.completion_tokens.or(self.output_tokens));
+        // Gemini counts reasoning in the total alone.
+        let unlisted =
+            whole(self.total_tokens).saturating_sub(input_tokens).saturating_sub(output_tokens);
+        Usage {
+            cache_read_tokens: whole(read),
+            cache_write_tokens: whole(
+                input.cache_write_tokens.or(self.cache_creation_input_tokens),
+            ),
+            reasoning_tokens: output
+                .reasoning_tokens
+                .or(output.thinking_tokens)
+                .map_or(unlisted, |n| n as u64),
+            ..Usage::new(input_tokens, output_tokens)
+        }
+    }
+}
+
+/// What OpenRouter says that it charged. With the user's own key, that is only its fee.
+pub(super) fn charged(usage: &RawValue) -> Option<f64> {
+    #[derive(Deserialize)]
+    struct Charge {
+        cost: f64,
+        is_byok: bool,
+    }
+    let charge: Charge = optional(Some(usage).filter(|usage| usage.get().contains("is_byok")))?;
+    (!charge.is_byok && (0.0..1e9).contains(&charge.cost)).then_some(charge.cost)
+}

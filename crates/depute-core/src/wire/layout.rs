@@ -1,0 +1,100 @@
+//! The order of a reply's blocks, for protocols that want them back as they came.
+//!
+//! A layout holds the opaque blocks, and only marks where text and calls stood. So nothing is
+//! stored twice, and a hook that edits the reply also edits what is sent back.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::Target;
+use crate::message::raw_json;
+use crate::{Native, Reply};
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Layout {
+    pub(super) slots: Vec<Slot>,
+    /// A digest of all that the model had been shown, where its reasoning is valid only after that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) binding: Option<u64>,
+}
+
+/// Fields such as an item's id, which go back with its text or call.
+pub(super) type Extras = Map<String, Value>;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Slot {
+    Reasoning(Value),
+    /// Any other block of the provider's own, such as a search that it ran.
+    Opaque(Value),
+    /// So many bytes of the reply's text.
+    Text(usize, Extras),
+    /// The reply's next call.
+    Call(Extras),
+}
+
+/// One block to send.
+pub(super) enum Block<'a> {
+    Verbatim(Value),
+    Text(&'a str, Extras),
+    /// The call at this index.
+    Call(usize, Extras),
+}
+
+impl Layout {
+    /// The state to keep with a reply. Text followed by calls needs none.
+    pub(super) fn into_native(self, target: &Target) -> Option<Native> {
+        let is_plain = |(index, slot): (usize, &Slot)| match slot {
+            Slot::Text(_, extras) => index == 0 && extras.is_empty(),
+            Slot::Call(extras) => extras.is_empty(),
+            Slot::Reasoning(_) | Slot::Opaque(_) => false,
+        };
+        let is_needed = !self.slots.iter().enumerate().all(is_plain);
+        is_needed.then(|| Native { maker: target.maker.clone(), json: raw_json(&self) })
+    }
+}
+
+/// The blocks that a reply goes back as. `binding` is the digest of the request so far.
+pub(super) fn blocks<'a>(
+    reply: &'a Reply,
+    target: &Target,
+    binding: Option<u64>,
+) -> Vec<Block<'a>> {
+    let mut layout: Layout = reply.native_for(&target.maker).unwrap_or_default();
+    if layout.binding != binding {
+        layout.slots.retain(|slot| !matches!(slot, Slot::Reasoning(_)));
+    }
+    let last_text = layout.slots.iter().rposition(|slot| matches!(slot, Slot::Text(..)));
+    let (mut text, mut calls) = (reply.text.as_str(), 0..reply.calls.len());
+    let (mut blocks, mut pending) = (Vec::new(), Vec::new());
+    let mut slots: Vec<_> = layout.slots.into_iter().enumerate().collect();
+    if last_text.is_none() {
+        let place = slots.iter().position(|(_, slot)| matches!(slot, Slot::Call(_)));
+        slots.insert(
+            place.unwrap_or(slots.len()),
+            (usize::MAX, Slot::Text(text.len(), Extras::new())),
+        );
+    }
+    let spare = std::iter::repeat_with(|| (0, Slot::Call(Extras::new()))).take(calls.len());
+    for (index, slot) in slots.into_iter().chain(spare) {
+        let block = match slot {
+            // Providers refuse reasoning that nothing follows.
+            Slot::Reasoning(block) => {
+                pending.push(Block::Verbatim(block));
+                continue;
+            }
+            Slot::Opaque(block) => Some(Block::Verbatim(block)),
+            Slot::Text(length, extras) => {
+                let split = text.split_at_checked(length).filter(|_| Some(index) != last_text);
+                let piece;
+                (piece, text) = split.unwrap_or((text, ""));
+                (!piece.trim().is_empty()).then_some(Block::Text(piece, extras))
+            }
+            Slot::Call(extras) => calls.next().map(|call| Block::Call(call, extras)),
+        };
+        if let Some(block) = block {
+            blocks.extend(pending.drain(..).chain([block]));
+        }
+    }
+    blocks
+}

@@ -1,0 +1,274 @@
+//! Responses replies. Deltas are for show; the reply is made from finished items.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use serde_json::{Map, Value};
+
+use crate::wire::counts::{Counts, charged};
+use crate::wire::decoder::{
+    Ending, Heard, MAX_BLOCKS, MAX_CALLS, Reader, Sink, abandoned, check_room, optional, parse,
+    unreadable,
+};
+use crate::wire::json::Pieces;
+use crate::wire::layout::{Extras, Layout, Slot};
+use crate::wire::{Delta, Target, read_error};
+use crate::{ErrorKind, Failure, Reply, ToolCall, Usage};
+
+const REASONING_FIELDS: [&str; 5] = ["type", "id", "summary", "content", "encrypted_content"];
+
+/// Fields stay raw, since a new kind of event may give them any shape.
+#[derive(Deserialize)]
+struct Event<'a> {
+    #[serde(rename = "type", borrow, default)]
+    kind: Cow<'a, str>,
+    output_index: Option<&'a RawValue>,
+    delta: Option<&'a RawValue>,
+    item: Option<&'a RawValue>,
+    response: Option<&'a RawValue>,
+    error: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Response<'a> {
+    status: Option<String>,
+    incomplete_details: Option<Value>,
+    #[serde(borrow)]
+    output: Option<Vec<&'a RawValue>>,
+    usage: Option<&'a RawValue>,
+    error: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct Item<'a> {
+    #[serde(rename = "type", borrow, default)]
+    kind: Cow<'a, str>,
+    id: Option<&'a RawValue>,
+    status: Option<&'a RawValue>,
+    phase: Option<&'a RawValue>,
+    content: Option<&'a RawValue>,
+    call_id: Option<&'a RawValue>,
+    name: Option<&'a RawValue>,
+    namespace: Option<&'a RawValue>,
+    arguments: Option<&'a RawValue>,
+}
+
+#[derive(Deserialize)]
+struct ContentPart<'a> {
+    #[serde(borrow)]
+    text: Option<&'a RawValue>,
+    refusal: Option<&'a RawValue>,
+}
+
+#[derive(Default)]
+pub(in crate::wire) struct ResponsesReader {
+    /// The items that a stream has finished, each with its place in the output.
+    done: Vec<(Option<usize>, Box<RawValue>)>,
+    /// How many calls a stream has opened.
+    opened_calls: usize,
+    /// Streamed arguments by their place, for servers that do not repeat them.
+    arguments: HashMap<Option<usize>, Pieces>,
+    /// How many calls the output held, with any repeats.
+    finished_calls: usize,
+    calls: Vec<ToolCall>,
+    layout: Layout,
+}
+
+impl Reader for ResponsesReader {
+    fn whole(&mut self, body: &str, heard: &mut Heard) -> Result<(), Failure> {
+        let response: Response = parse(body)?;
+        if response.output.is_none() && response.error.is_none() && response.status.is_none() {
+            return Err(unreadable("it has no output", body));
+        }
+        self.conclude(response, "completed", heard)
+    }
+
+    fn event(&mut self, data: &str, heard: &mut Heard, sink: Sink) -> Result<bool, Failure> {
+        if data == "[DONE]" {
+            return Ok(true);
+        }
+        let event: Event = parse(data)?;
+        let kind = event.kind.strip_prefix("response.").unwrap_or(&event.kind);
+        match (kind, event.delta, event.item, event.response) {
+            ("output_text.delta", Some(text), ..) => _ = heard.say(text, sink),
+            ("reasoning_text.delta" | "reasoning_summary_text.delta", Some(text), ..) => {
+                sink(Delta::Reasoning(heard.reasoning.push(text)));
+            }
+            ("refusal.delta", Some(text), ..) => _ = heard.refusal.push(text),
+            ("function_call_arguments.delta", Some(json), ..) => {
+                check_room(self.arguments.len(), MAX_BLOCKS, "blocks")?;
+                self.arguments.entry(optional(event.output_index)).or_default().push(json);
+            }
+            ("output_item.added", _, Some(item), _) => {
+                self.opened_calls +=
+                    usize::from(parse::<Item>(item.get())?.kind == "function_call");
+            }
+            ("output_item.done", _, Some(item), _) => {
+                check_room(self.done.len(), MAX_BLOCKS, "blocks")?;
+                self.done.push((optional(event.output_index), item.to_owned()));
+            }
+            ("completed" | "incomplete" | "failed" | "cancelled" | "done", .., Some(response)) => {
+                return self.conclude(parse(response.get())?, kind, heard).map(|()| true);
+            }
+            ("error", ..) => return Err(read_error(None, data)),
+            ("", ..) if event.error.is_some() => return Err(read_error(None, data)),
+            _ => {}
+        }
+        Ok(false)
+    }
+
+    fn finish(mut self: Box<Self>, heard: &mut Heard, target: &Target) -> Reply {
+        if self.finished_calls < self.opened_calls && heard.ending == Some(Ending::Clean) {
+            heard.ending = None;
+        }
+        // An item's id only ties it to the reasoning before it, and means nothing to a server that
+        // has stored neither.
+        if !self.layout.slots.iter().any(|slot| matches!(slot, Slot::Reasoning(_))) {
+            for slot in &mut self.layout.slots {
+                if let Slot::Text(_, extras) | Slot::Call(extras) = slot {
+                    extras.shift_remove("id");
+                }
+            }
+        }
+        Reply { calls: self.calls, native: self.layout.into_native(target), ..Reply::default() }
+    }
+}
+
+impl ResponsesReader {
+    fn conclude(
+        &mut self,
+        response: Response,
+        event: &str,
+        heard: &mut Heard,
+    ) -> Result<(), Failure> {
+        let mut counts = Counts::default();
+        counts.update(response.usage);
+        heard.usage = Usage { cost: response.usage.and_then(charged), ..counts.usage() };
+        if let Some(error) = response.error {
+            return Err(read_error(None, error.get()));
+        }
+        let status = response
+            .status
+            .as_deref()
+            .filter(|_| matches!(event, "completed" | "done"))
+            .unwrap_or(event);
+        let reason = response.incomplete_details.unwrap_or_default();
+        heard.end(match (status, reason["reason"].as_str()) {
+            ("failed" | "cancelled" | "queued" | "in_progress", _) => {
+                return Err(abandoned(status));
+            }
+            (_, Some("content_filter")) => Ending::Filtered,
+            (_, Some("max_output_tokens" | "max_tokens")) | ("incomplete", None) => Ending::CutOff,
+            ("incomplete", Some(reason)) => return Err(abandoned(reason)),
+            _ => Ending::Clean,
+        });
+
+        // Only the items of `output_item.done` have their final encrypted reasoning.
+        let (mut done, output) =
+            (std::mem::take(&mut self.done), response.output.unwrap_or_default());
+        done.sort_by_key(|(place, _)| *place);
+        let items: Vec<_> = match done.len() >= output.len() {
+            true => done.iter().map(|(place, item)| (*place, &**item)).collect(),
+            false => (0..).map(Some).zip(output).collect(),
+        };
+        let (streamed, refused) =
+            (std::mem::take(&mut heard.text), std::mem::take(&mut heard.refusal));
+        let has_reasoning = !heard.reasoning.text.is_empty();
+        for (place, item) in items {
+            check_room(self.layout.slots.len(), MAX_BLOCKS, "blocks")?;
+            let slot = self.read_item(place, item, has_reasoning, heard)?;
+            self.layout.slots.extend(slot);
+        }
+        for (from_items, from_deltas) in
+            [(&mut heard.text, streamed), (&mut heard.refusal, refused)]
+        {
+            if from_items.text.is_empty() {
+                *from_items = from_deltas;
+            }
+        }
+        match self.layout.slots.last() {
+            Some(Slot::Opaque(item))
+                if item["call_id"].is_string() && item["execution"] != "server" =>
+            {
+                let message = format!(
+                    "the model made a call of type {:.80}, which Depute cannot run",
+                    item["type"].to_string()
+                );
+                Err(Failure::new(ErrorKind::BadReply, message))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn read_item(
+        &mut self,
+        place: Option<usize>,
+        json: &RawValue,
+        has_reasoning: bool,
+        heard: &mut Heard,
+    ) -> Result<Option<Slot>, Failure> {
+        let item: Item = parse(json.get())?;
+        let fields = [("id", item.id), ("phase", item.phase), ("namespace", item.namespace)];
+        let extras = fields
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.into(), optional::<String>(value)?.into())));
+        let extras: Extras = extras.collect();
+        if matches!(&*item.kind, "message" | "function_call")
+            && optional(item.status) == Some("incomplete")
+        {
+            heard.end(Ending::CutOff);
+        }
+        Ok(match &*item.kind {
+            "message" => {
+                let start = heard.text.text.len();
+                let parts = match item.content {
+                    Some(text) if text.get().starts_with('"') => {
+                        vec![ContentPart { text: Some(text), refusal: None }]
+                    }
+                    content => {
+                        content.map(|list| parse(list.get())).transpose()?.unwrap_or_default()
+                    }
+                };
+                for part in parts {
+                    part.text.map(|text| heard.text.push(text));
+                    part.refusal.map(|words| heard.refusal.push(words));
+                }
+                Some(Slot::Text(heard.text.text.len() - start, extras))
+            }
+            "function_call" => {
+                check_room(self.finished_calls, MAX_CALLS, "tool calls")?;
+                self.finished_calls += 1;
+                let mut arguments = Pieces::default();
+                item.arguments.inspect(|json| arguments.push_json(json));
+                let streamed = self.arguments.remove(&place).filter(|_| arguments.text.is_empty());
+                let (id, name) = (
+                    optional(item.call_id).unwrap_or_default(),
+                    optional(item.name).unwrap_or_default(),
+                );
+                let call = ToolCall::parse(id, name, &streamed.unwrap_or(arguments).text);
+                call.add_to(&mut self.calls).then_some(Slot::Call(extras))
+            }
+            "reasoning" => {
+                let mut fields: Map<String, Value> = parse(json.get())?;
+                fields.retain(|name, value| {
+                    REASONING_FIELDS.contains(&name.as_str()) && !value.is_null()
+                });
+                fields.entry("summary").or_insert(Value::Array(Vec::new()));
+                let lists = ["summary", "content"]
+                    .into_iter()
+                    .filter_map(|name| fields.get(name)?.as_array());
+                let texts: Vec<_> =
+                    lists.flatten().filter_map(|part| part["text"].as_str()).collect();
+                if !has_reasoning {
+                    heard.reasoning.text += &texts.join("\n\n");
+                }
+                // With nothing in it, it is a reference to an item that was never stored.
+                let has_substance = !texts.is_empty() || fields.contains_key("encrypted_content");
+                has_substance.then(|| Slot::Reasoning(fields.into()))
+            }
+            _ => Some(Slot::Opaque(parse(json.get())?)),
+        })
+    }
+}

@@ -1,0 +1,165 @@
+//! What has been said about a model, and how that is laid over a wider one.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use secrecy::{ExposeSecret, SecretString};
+use serde_json::{Map, Value};
+use tokio::sync::Semaphore;
+
+use super::presets::{self, ANY_SERVER, Preset, Quirks, read_dialect};
+use super::price::Tariff;
+use super::service::{Pace, Service};
+use super::{Model, Price, Provider, endpoint};
+
+const RETRIES: u32 = 2;
+
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Config {
+    pub(super) provider: Option<String>,
+    pub(super) name: Option<String>,
+    pub(super) custom: Option<Shared<dyn Provider>>,
+    pub(super) timeout: Option<Duration>,
+    pub(super) retries: Option<u32>,
+    pub(super) server: Server,
+    /// These three stay with the model that they were given for.
+    pub(super) price: Option<Price>,
+    pub(super) quirks: Quirks,
+    pub(super) fallbacks: Vec<Model>,
+    pub(super) fault: Option<String>,
+}
+
+/// What stays with the provider and the base URL that it was given for.
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Server {
+    pub(super) base_url: Option<String>,
+    pub(super) key: Option<Key>,
+    pub(super) headers: Vec<(String, Secret)>,
+    pub(super) extra_body: Map<String, Value>,
+    pub(super) slots: Option<Shared<Semaphore>>,
+    pub(super) pace: Option<Shared<Pace>>,
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Key {
+    Given(Secret),
+    Variable(String),
+}
+
+#[derive(Clone)]
+pub(super) struct Secret(pub SecretString);
+
+impl PartialEq for Secret {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.expose_secret() == other.0.expose_secret()
+    }
+}
+
+/// Equal only to its own clones.
+pub(super) struct Shared<T: ?Sized>(pub Arc<T>);
+
+impl<T: ?Sized> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
+impl<T: ?Sized> PartialEq for Shared<T> {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Config {
+    pub(super) fn is_inherited(&self) -> bool {
+        self.provider.is_none() && self.name.is_none() && self.custom.is_none()
+    }
+
+    /// This, with `wider` filling the gaps.
+    pub(super) fn or(&self, wider: &Self) -> Self {
+        if self.custom.is_some() || (wider.custom.is_some() && !self.is_inherited()) {
+            return self.clone();
+        }
+        let preset = |config: &Self| Some(presets::find(config.provider.as_ref()?).ok()?.names[0]);
+        let same_provider = self.provider.is_none() || preset(self) == preset(wider);
+        let url = |config: &Self| {
+            config.server.base_url.as_ref().map(|url| url.trim_end_matches('/').to_owned())
+        };
+        let same_server = same_provider && (url(self).is_none() || url(self) == url(wider));
+        let same_model = same_server && (self.name.is_none() || self.name == wider.name);
+        let nothing = Self::default();
+        let (own, outer) =
+            (&self.server, if same_server { &wider.server } else { &nothing.server });
+        let model = if same_model { wider } else { &nothing };
+        let merged =
+            |wider: &Quirks, own: &Quirks| wider.clone().into_iter().chain(own.clone()).collect();
+        let outer_headers =
+            outer.headers.iter().filter(|(name, _)| own.headers.iter().all(|(n, _)| n != name));
+        Self {
+            provider: self.provider.clone().or(wider.provider.clone()),
+            name: self.name.clone().or(wider.name.clone()),
+            custom: wider.custom.clone(),
+            timeout: self.timeout.or(wider.timeout),
+            retries: self.retries.or(wider.retries),
+            server: Server {
+                base_url: own.base_url.clone().or(outer.base_url.clone()),
+                key: own.key.clone().or(outer.key.clone()),
+                headers: outer_headers.chain(&own.headers).cloned().collect(),
+                extra_body: merged(&outer.extra_body, &own.extra_body),
+                slots: own.slots.clone().or(outer.slots.clone()),
+                pace: own.pace.clone().or(outer.pace.clone()),
+            },
+            price: self.price.or(model.price),
+            quirks: merged(&model.quirks, &self.quirks),
+            fallbacks: if self.fallbacks.is_empty() { &model.fallbacks } else { &self.fallbacks }
+                .clone(),
+            fault: self.fault.clone().or(wider.fault.clone()),
+        }
+    }
+
+    /// Finds mistakes in what is set, without reading the environment.
+    pub(super) fn check(&self) -> Result<(), String> {
+        self.fault.clone().map_or(Ok(()), Err)?;
+        self.provider.as_deref().map(presets::find).transpose()?;
+        read_dialect(self.quirks.clone())?;
+        endpoint::check(&self.server)?;
+        self.fallbacks.iter().try_for_each(Model::check)
+    }
+
+    /// The provider and the name that it amounts to.
+    pub(super) fn identify(&self) -> Result<(&'static Preset, &str), String> {
+        match (&self.provider, &self.name) {
+            (Some(provider), Some(name)) => Ok((presets::find(provider)?, name)),
+            (None, Some(name)) if self.server.base_url.is_some() => Ok((&ANY_SERVER, name)),
+            (None, Some(name)) => Err(format!(
+                "model `{name}` names no provider; write PROVIDER:NAME, such as `openai:{name}`, or set `base_url`"
+            )),
+            (Some(provider), None) => {
+                Err(format!("model `{provider}:` has no name; write `{provider}:NAME`"))
+            }
+            (None, None) => Err("it has no model, and no delegator to inherit one from".into()),
+        }
+    }
+
+    /// Reads the environment. This is where a missing key shows.
+    pub(super) fn connect(&self, label: &str) -> Result<Service, String> {
+        self.check()?;
+        let (provider, tariff, retries) = match &self.custom {
+            // It may wrap a model that has retries of its own.
+            Some(Shared(provider)) => (provider.clone(), Tariff::default(), 0),
+            None => {
+                let (endpoint, tariff) = endpoint::Endpoint::resolve(self, label)?;
+                (Arc::new(endpoint) as _, tariff, RETRIES)
+            }
+        };
+        let (retries, tariff) =
+            (self.retries.unwrap_or(retries), Tariff { given: self.price, ..tariff });
+        Ok(Service {
+            provider,
+            retries,
+            tariff,
+            slots: self.server.slots.clone(),
+            pace: self.server.pace.clone(),
+        })
+    }
+}
