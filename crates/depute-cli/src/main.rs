@@ -2,7 +2,7 @@
 
 mod chat;
 mod check;
-mod dotenv;
+
 mod keyboard;
 mod progress;
 mod run;
@@ -117,7 +117,14 @@ fn start(cli: Cli) -> Result<Status, Error> {
             return terminal::print(&format!("{:#}", TeamFile::schema())).map(|()| Status::Done);
         }
     };
-    dotenv::load()?;
+    for (name, value) in depute::read_dotenv()? {
+        if std::env::var_os(&name).is_none() {
+            #[expect(unsafe_code, reason = "no other thread exists yet")]
+            unsafe {
+                std::env::set_var(name, value)
+            };
+        }
+    }
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(io_error)?;
     let status = runtime.block_on(async {

@@ -38,8 +38,9 @@ pub enum Record {
     Advanced { frame: FrameId, stage: Stage, note: Option<Arc<str>> },
     /// The reply was of the wrong form, and the model is told so.
     Corrected { frame: FrameId, note: Arc<str> },
-    /// Hooks let a call through, with other arguments if they changed them.
-    Screened { call: CallId, arguments: Option<Arguments> },
+    /// Hooks let a call through, with other arguments if they changed them. The tool's rule, if it
+    /// has one, has said whether the call needs approval.
+    Screened { call: CallId, arguments: Option<Arguments>, needs_approval: bool },
     /// A call waits for an answer from outside.
     Held { call: CallId, reason: Reason },
     /// A waiting call got its answer.

@@ -1,13 +1,13 @@
 //! What the machine needs to know about an agent and its tools.
 
 use std::collections::HashMap;
-use std::fmt;
+
 use std::str::FromStr;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Arguments, Schema, Stage, suggest};
+use crate::{Schema, Stage, suggest};
 
 /// A tool as the model and the machine see it.
 #[derive(Clone, Debug)]
@@ -60,35 +60,15 @@ pub enum ToolKind {
 }
 
 /// Which calls to a tool wait for a person.
-#[derive(Clone, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Approval {
     /// None.
     #[default]
     Never,
     /// All.
     Always,
-    /// Those whose arguments meet a rule.
-    When(Arc<dyn Fn(&Arguments) -> bool + Send + Sync>),
-}
-
-impl Approval {
-    pub(crate) fn is_needed(&self, arguments: &Arguments) -> bool {
-        match self {
-            Self::Never => false,
-            Self::Always => true,
-            Self::When(rule) => rule(arguments),
-        }
-    }
-}
-
-impl fmt::Debug for Approval {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Never => "Never",
-            Self::Always => "Always",
-            Self::When(_) => "When(..)",
-        })
-    }
+    /// Those that the driver picks when it screens them.
+    ByRule,
 }
 
 /// Whether a sub-agent takes context beside its task.

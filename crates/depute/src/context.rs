@@ -4,7 +4,7 @@ use std::any::{Any, TypeId, type_name};
 use std::ops::Deref;
 use std::sync::Arc;
 
-use crate::{AgentPath, CallId, Error, RunId};
+use crate::{AgentPath, CallId, Error, RunId, Stage};
 
 /// Where in a run a tool or hook is called.
 #[derive(Clone, Debug)]
@@ -13,6 +13,7 @@ pub struct Context {
     pub(crate) agent: AgentPath,
     pub(crate) turn: u32,
     pub(crate) call: Option<CallId>,
+    pub(crate) stage: Option<Stage>,
     pub(crate) deps: Deps,
 }
 
@@ -30,6 +31,11 @@ impl Context {
     /// Which of that agent's model calls this is, or follows from. The first is 1.
     pub fn turn(&self) -> u32 {
         self.turn
+    }
+
+    /// The stage of the model call in hand, which model hooks always have.
+    pub fn stage(&self) -> Option<Stage> {
+        self.stage
     }
 
     /// The tool call in hand, which tools and tool hooks always have. It is an idempotency key.

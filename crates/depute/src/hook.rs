@@ -14,6 +14,9 @@ pub enum Verdict<T> {
     /// A tool call gets this reason as an error result. A model call stops the run with
     /// [`ErrorKind::Blocked`](crate::ErrorKind::Blocked).
     Refuse(String),
+    /// From [`Hook::after_model`]: the model is told this and asked again, up to three times.
+    /// Anywhere else it refuses.
+    Retry(String),
 }
 
 /// Stands around every model call and tool call of an agent and of all agents below it.

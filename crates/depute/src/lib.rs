@@ -28,6 +28,7 @@
 
 mod agent;
 mod context;
+mod dotenv;
 mod error;
 mod event;
 mod hook;
@@ -54,6 +55,7 @@ pub use depute_core::{
     Request, RunId, Schema, Stage, ToolCall, ToolResult, Usage,
 };
 pub use depute_macros::{tool, tools};
+pub use dotenv::read_dotenv;
 pub use error::Error;
 pub use event::{AgentPath, Call, Event};
 pub use futures_util::StreamExt;

@@ -42,8 +42,7 @@ impl Session {
         Self { window: Some(messages), ..self }
     }
 
-    /// Remembers prompts and answers, but not the tool calls between them, unless the run stopped
-    /// before its answer.
+    /// Remembers prompts and answers, but not the tool calls between them, nor a run with no answer.
     #[must_use]
     pub fn text_only(self) -> Self {
         Self { text_only: true, ..self }
@@ -88,7 +87,9 @@ impl Session {
             holders.truncate(holders.iter().position(|held| held == agent).unwrap_or(usize::MAX));
             holders.push(agent.clone());
         }
-        if machine.answer().is_none() {
+        if machine.answer().is_none() && self.text_only {
+            return;
+        } else if machine.answer().is_none() {
             // Some providers refuse a user's message straight after a result.
             messages.push(Message::assistant("(I was stopped before I could answer.)"));
         } else if self.text_only {

@@ -3,7 +3,8 @@
 use serde::Deserialize;
 
 use super::{
-    Batch, Effect, Frame, Invocation, MAX_DEPTH, MAX_FRAMES, Machine, Phase, Status, Step, wording,
+    Batch, Effect, Frame, Invocation, MAX_DEPTH, MAX_FRAMES, Machine, Phase, Slot, Status, Step,
+    wording,
 };
 use crate::log::{Reason, Record};
 use crate::spec::{Approval, ContextMode, Mode, Role, ToolKind, ToolSpec};
@@ -109,10 +110,11 @@ impl Machine {
         };
         let for_caller = traffic.handed_back || tool.kind == ToolKind::External;
         // Behind a waiting call, go on only to find others that wait, so that one pause shows all.
-        if traffic.blocked && !for_caller && matches!(tool.approval, Approval::Never) {
+        if traffic.blocked && !for_caller && tool.approval == Approval::Never {
             return Ok(Move::Wait);
         }
-        let status = &batch.slots[call.index].status;
+        let Slot { status, needs_approval, .. } = &batch.slots[call.index];
+        let is_screened = role.hooked || tool.approval == Approval::ByRule;
         if !for_caller && frame.stage != Some(Stage::FinalResponse) && traffic.active == 0 {
             frame.check_rounds(role)?;
         }
@@ -120,13 +122,15 @@ impl Machine {
         Ok(match status {
             Status::New | Status::Screened => match validate(frame, &call, tool) {
                 Err(refusal) => finish(call.id, refusal),
-                Ok(()) if role.hooked && matches!(status, Status::New) => {
+                Ok(()) if is_screened && matches!(status, Status::New) => {
                     Move::Begin(Status::Screening, Effect::Screen(call))
                 }
                 Ok(()) => Move::Clear,
             },
 
-            Status::Cleared if tool.approval.is_needed(&call.arguments) => hold(Reason::Approval),
+            Status::Cleared if *needs_approval || tool.approval == Approval::Always => {
+                hold(Reason::Approval)
+            }
             Status::Cleared | Status::Approved(Reason::Approval) if for_caller => {
                 hold(Reason::Caller)
             }

@@ -76,9 +76,9 @@ impl Machine {
                 frame.corrections += 1;
                 frame.ask_after(Some(Message::Note(note.clone())));
             }
-            Record::Screened { call, arguments } => {
+            Record::Screened { call, arguments, needs_approval } => {
                 let slot = self.slot(*call)?;
-                slot.status = Status::Screened;
+                (slot.status, slot.needs_approval) = (Status::Screened, *needs_approval);
                 if let Some(arguments) = arguments {
                     slot.arguments = arguments.clone();
                 }
@@ -240,8 +240,11 @@ impl Frame {
             return;
         }
         let slots = reply.calls.iter();
-        let slots =
-            slots.map(|call| Slot { arguments: call.arguments.clone(), status: Status::New });
+        let slots = slots.map(|call| Slot {
+            arguments: call.arguments.clone(),
+            status: Status::New,
+            needs_approval: false,
+        });
         let (first, slots) = (self.calls_made, slots.collect());
         self.phase = Phase::Calls(Batch { reply: reply.clone(), first, slots, successor: None });
         self.calls_made += reply.calls.len() as u32;

@@ -85,6 +85,8 @@ struct Batch {
 struct Slot {
     arguments: Arguments,
     status: Status,
+    /// The tool's rule has picked it.
+    needs_approval: bool,
 }
 
 #[derive(Debug)]
@@ -123,7 +125,7 @@ pub enum Step {
 pub enum Effect {
     /// Call the model. Ends in `Replied` or `ModelFailed`.
     Ask(Stage),
-    /// Show a call to the hooks. Ends in `Screened` or `CallFinished`.
+    /// Show a call to the hooks and to its tool's rule. Ends in `Screened` or `CallFinished`.
     Screen(Invocation),
     /// Run a tool and show its result to the hooks. Ends in `CallFinished`.
     Run(Invocation),

@@ -38,7 +38,8 @@ impl Frame {
             self.check_rounds(role)?;
         }
         if self.corrections > MAX_CORRECTIONS {
-            let message = "the model kept pausing or calling tools where it had to answer";
+            let message =
+                "the model kept pausing, reasoning or calling tools where it had to answer";
             return Err(Failure::new(ErrorKind::InvalidOutput, message));
         }
         self.phase = Phase::Asking;
@@ -56,6 +57,9 @@ impl Frame {
                 false => Stage::ToolCalling,
             };
             return Ok(Record::Advanced { frame, stage, note: wording::plan(reply) });
+        }
+        if reply.text.trim().is_empty() && !reply.reasoning.is_empty() {
+            return Ok(Record::Corrected { frame, note: wording::ONLY_REASONED.into() });
         }
         let Some(schema) = &role.output else {
             return Ok(Record::Closed { frame, answer: Ok(reply.text.clone()) });
@@ -75,11 +79,15 @@ impl Frame {
         }
     }
 
-    /// A model that ran out of tokens inside a call gets one chance to make a shorter one.
+    /// A model that ran out of tokens inside a call gets one chance to make a shorter one, and one
+    /// whose reply a hook sent back gets a few.
     fn recover(&self, frame: FrameId, failure: &Failure) -> Result<Record, Failure> {
         match failure.partial.as_ref().and_then(|partial| partial.calls.last()) {
             Some(call) if failure.kind == ErrorKind::CutOff && self.corrections == 0 => {
                 Ok(Record::Corrected { frame, note: wording::cut_off(&call.name) })
+            }
+            _ if failure.kind == ErrorKind::InvalidOutput && self.corrections < MAX_CORRECTIONS => {
+                Ok(Record::Corrected { frame, note: wording::rejected(failure) })
             }
             _ => Err(failure.clone()),
         }

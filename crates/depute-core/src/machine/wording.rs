@@ -22,6 +22,12 @@ pub(super) fn wrong_output(faults: &str) -> Arc<str> {
         .into()
 }
 
+pub(super) fn rejected(failure: &Failure) -> Arc<str> {
+    let said = failure.partial.as_ref().map_or("", |reply| reply.text.trim());
+    let quoted = if said.is_empty() { String::new() } else { format!("You replied: {said}\n") };
+    format!("{quoted}Your last reply was rejected: {failure}\nReply again.").into()
+}
+
 pub(super) fn cut_off(tool: &str) -> Arc<str> {
     format!(
         "Your reply hit the token limit while calling {tool:.100}, so none of its calls was run. \
@@ -90,3 +96,5 @@ pub(super) fn sub_agent_failed(agent: &str, failure: &Failure, deeds: &[Invocati
     }
     ToolResult::error(text)
 }
+
+pub(super) const ONLY_REASONED: &str = "Your reply held reasoning alone. Give the answer itself.";

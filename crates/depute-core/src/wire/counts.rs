@@ -33,7 +33,11 @@ struct Details {
 impl Counts {
     /// Takes in newer counts. They are running totals, so they replace and never add.
     pub(super) fn update(&mut self, json: Option<&RawValue>) {
-        let Some(new) = optional::<Self>(json) else { return };
+        let Some(mut new) = optional::<Self>(json) else { return };
+        // Some gateways end with zeros for what they counted at the start.
+        for count in [&mut new.prompt_tokens, &mut new.input_tokens] {
+            count.take_if(|count| *count == 0.0);
+        }
         macro_rules! replace {
             ($($field:ident)*) => { $(self.$field = new.$field.or(self.$field);)* };
         }
@@ -76,8 +80,9 @@ pub(super) fn charged(usage: &RawValue) -> Option<f64> {
     #[derive(Deserialize)]
     struct Charge {
         cost: f64,
+        #[serde(default)]
         is_byok: bool,
     }
-    let charge: Charge = optional(Some(usage).filter(|usage| usage.get().contains("is_byok")))?;
+    let charge: Charge = optional(Some(usage).filter(|usage| usage.get().contains("\"cost\"")))?;
     (!charge.is_byok && (0.0..1e9).contains(&charge.cost)).then_some(charge.cost)
 }

@@ -6,7 +6,7 @@ use serde_json::value::RawValue;
 use super::errors::{excerpt, read_error};
 use super::json::Pieces;
 use super::{Encoder, Protocol, Target, anthropic, chat, responses};
-use crate::{ErrorKind, Failure, Reply, ToolCall, Usage};
+use crate::{ErrorKind, Failure, Reply, Usage};
 
 /// The most tool calls in one reply.
 pub const MAX_CALLS: usize = 1024;
@@ -53,9 +53,9 @@ impl Heard {
         text.len()
     }
 
-    /// If calls were announced and lost on the way, what was said before them is no answer.
-    pub(super) fn expect_calls(&mut self, were_announced: bool, calls: &[ToolCall]) {
-        if were_announced && calls.is_empty() && self.ending == Some(Ending::Clean) {
+    /// If calls, or parts of them, were lost on the way, what is left is neither run nor an answer.
+    pub(super) fn expect_whole(&mut self, is_whole: bool) {
+        if !is_whole && self.ending == Some(Ending::Clean) {
             self.ending = None;
         }
     }
@@ -133,7 +133,10 @@ impl<'a> Decoder<'a> {
             return Err(failure.with_partial(reply));
         }
         let (kind, message) = match (refusal.text.trim(), ending) {
-            (_, None) => (ErrorKind::Unavailable, "the reply broke off before its end".into()),
+            (_, None) => (
+                ErrorKind::Unavailable,
+                "the reply broke off before its end, or gave no finish reason".into(),
+            ),
             ("", Some(Ending::Clean | Ending::Unfinished)) => return Ok(reply),
             ("", Some(Ending::CutOff)) => (
                 ErrorKind::CutOff,

@@ -1,5 +1,7 @@
 //! The ways in which providers and models differ. The codecs look here, and never at a name.
 
+use std::collections::BTreeMap;
+
 use serde::Deserialize;
 
 /// A way to talk to a model.
@@ -36,6 +38,7 @@ pub struct Dialect {
     pub(super) rejects: Vec<String>,
     pub(super) sampling: Sampling,
     pub(super) reasoning: Reasoning,
+    pub(super) efforts: BTreeMap<String, String>,
     pub(super) reasons_by_default: bool,
     pub(super) asks_encrypted_reasoning: bool,
     pub(super) binds_thinking: bool,
@@ -47,6 +50,7 @@ pub struct Dialect {
     pub(super) output_with_tools: bool,
     pub(super) pdf: Pdf,
     pub(super) asks_caching: bool,
+    pub(super) omits_finish_reason: bool,
 }
 
 /// When `temperature` and its kin may be sent.

@@ -25,6 +25,8 @@ pub struct Encoder {
     /// What `body` holds. Keeping these alive is what makes comparing addresses sound.
     head: Option<(Arc<Target>, Arc<Brief>, bool)>,
     messages: Vec<Message>,
+    /// Where `messages` end in `body`.
+    end: usize,
     ids: WireIds,
     /// Digests all that the model is shown, for models that bind their reasoning to it.
     shown: Option<Box<DefaultHasher>>,
@@ -37,6 +39,8 @@ pub(super) struct Place<'a> {
     pub(super) ids: &'a [Arc<str>],
     pub(super) previous: Option<&'a Message>,
     pub(super) binding: Option<u64>,
+    /// The message must carry the mark that asks for caching.
+    pub(super) ends_cache: bool,
 }
 
 impl Encoder {
@@ -46,21 +50,34 @@ impl Encoder {
             true => self.reopen(),
             false => self.begin(target, request),
         };
+        let marks_last = target.protocol == Protocol::Chat && target.dialect.asks_caching;
+        self.end = body.len();
         for message in &request.messages()[self.messages.len()..] {
+            let is_last = self.messages.len() + 1 == request.messages().len();
+            let ends_cache = marks_last && is_last && !matches!(message, Message::Assistant(_));
             if let Message::Assistant(reply) = message {
                 self.ids.assign(reply, target);
             }
             let (start, binding) = (body.len(), self.binding());
-            let place =
-                Place { target, ids: &self.ids.current, previous: self.messages.last(), binding };
+            let place = Place {
+                target,
+                ids: &self.ids.current,
+                previous: self.messages.last(),
+                binding,
+                ends_cache,
+            };
             let out = &mut Writer(&mut body);
             match target.protocol {
                 Protocol::Chat => chat::write_message(out, &place, message)?,
                 Protocol::Responses => responses::write_message(out, &place, message),
                 Protocol::Anthropic => anthropic::write_message(out, &place, message),
             }
-            self.shown.iter_mut().for_each(|shown| shown.write(&body[start..]));
-            self.messages.push(message.clone());
+            // The mark moves on with each request, so a marked message is written again.
+            if !ends_cache {
+                self.shown.iter_mut().for_each(|shown| shown.write(&body[start..]));
+                self.messages.push(message.clone());
+                self.end = body.len();
+            }
         }
         body.extend_from_slice(END.as_bytes());
         self.body = body.into();
@@ -100,7 +117,7 @@ impl Encoder {
 
     fn reopen(&mut self) -> Vec<u8> {
         let mut body: Vec<u8> = std::mem::take(&mut self.body).into();
-        body.truncate(body.len() - END.len());
+        body.truncate(self.end);
         body
     }
 

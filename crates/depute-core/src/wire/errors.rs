@@ -9,6 +9,7 @@ const QUOTA: &[&str] = &[
     "spend_limit",
     "billing_error",
     "credit balance",
+    "api usage limits",
     "exceeded_current_quota",
     "billing_hard_limit",
 ];

@@ -46,9 +46,9 @@ impl Writer<'_> {
         self.member(schema_field, &tool.parameters)
     }
 
-    /// Appends a system prompt. A mark on it keeps it and the tools cached from run to run.
-    pub(super) fn system(&mut self, text: &str, is_cached: bool) -> &mut Self {
-        if !is_cached {
+    /// Appends text, with a mark if the request is to be cached as far as here.
+    pub(super) fn text(&mut self, text: &(impl Serialize + ?Sized), ends_cache: bool) -> &mut Self {
+        if !ends_cache {
             return self.value(text);
         }
         self.raw(r#"[{"type":"text","cache_control":{"type":"ephemeral"},"text":"#)
@@ -57,12 +57,9 @@ impl Writer<'_> {
     }
 
     /// Appends a result as text, for protocols that have no flag for errors.
-    pub(super) fn result(&mut self, result: &ToolResult) -> &mut Self {
-        self.value(&format_args!(
-            "{}{}",
-            if result.is_error { "Error: " } else { "" },
-            result.content
-        ))
+    pub(super) fn result(&mut self, result: &ToolResult, ends_cache: bool) -> &mut Self {
+        let prefix = if result.is_error { "Error: " } else { "" };
+        self.text(&format_args!("{prefix}{}", result.content), ends_cache)
     }
 }
 

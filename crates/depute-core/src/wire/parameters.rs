@@ -29,6 +29,9 @@ impl Parameters {
     pub(super) fn new(target: &Target, brief: &Brief) -> Self {
         let (dialect, mut given) = (&target.dialect, target.extra_body.clone());
         given.extend(brief.parameters.clone());
+        if let Some(Value::String(effort)) = given.get_mut("reasoning_effort") {
+            dialect.efforts.get(effort).inspect(|nearest| effort.clone_from(nearest));
+        }
         let asked = [given.get("reasoning_effort"), given.get("reasoning").map(|r| &r["effort"])];
         let asked =
             asked.into_iter().flatten().find_map(Value::as_str).map(|effort| effort != "none");
@@ -106,10 +109,19 @@ impl Parameters {
 impl Target {
     /// The texts at which a reply must end, if the provider cannot be asked to end it there.
     pub fn unenforced_stops<'a>(&self, brief: &'a Brief) -> impl Iterator<Item = &'a str> + Clone {
-        let is_unenforced = || self.protocol == Protocol::Responses || self.dialect.rejects("stop");
-        let stop = brief.parameters.get("stop").filter(|_| is_unenforced());
+        let stop = brief.parameters.get("stop");
         let stops = stop
             .map_or(&[][..], |stop| stop.as_array().map_or(std::slice::from_ref(stop), |all| all));
-        stops.iter().filter_map(Value::as_str).filter(|stop| !stop.is_empty())
+        let (protocol, is_rejected) =
+            (self.protocol, stop.is_some() && self.dialect.rejects("stop"));
+        let is_unenforced = move |stop: &str| match protocol {
+            Protocol::Chat => is_rejected,
+            Protocol::Responses => true,
+            Protocol::Anthropic => is_rejected || stop.trim().is_empty(),
+        };
+        stops
+            .iter()
+            .filter_map(Value::as_str)
+            .filter(move |stop| !stop.is_empty() && is_unenforced(stop))
     }
 }

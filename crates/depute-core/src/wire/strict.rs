@@ -74,6 +74,16 @@ impl Adapter<'_> {
             out.insert("type".into(), are_texts.then(|| "string".into())?);
         }
         self.unions += usize::from(schema["type"].is_array());
+        if let (true, Some(types), Some(values)) =
+            (self.is_anthropic, schema["type"].as_array(), schema["enum"].as_array())
+        {
+            // Anthropic refuses an enum beside a list of types.
+            let (nulls, texts): (Vec<_>, Vec<_>) = values.iter().partition(|value| value.is_null());
+            let fits =
+                types.len() == 2 && nulls.len() == 1 && texts.iter().all(|text| text.is_string());
+            return fits
+                .then(|| json!({"anyOf": [{"type": "string", "enum": texts}, {"type": "null"}]}));
+        }
         if has_type(schema, "array") {
             out.insert("items".into(), self.node(fields.get("items")?, depth + 1)?);
         }

@@ -4,7 +4,7 @@ use std::error::Error as _;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Poll;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -27,6 +27,8 @@ const MAX_EVENT: usize = 32 << 20;
 const MAX_ERROR_BODY: usize = 1 << 20;
 /// How long to wait for the end of a body whose last event has come, to keep the connection.
 const LINGER: Duration = Duration::from_millis(100);
+/// For how many timeouts a server may send nothing but signs of life.
+const IDLE_TIMEOUTS: u32 = 3;
 
 #[async_trait]
 impl Provider for Endpoint {
@@ -165,7 +167,7 @@ impl Endpoint {
     ) -> impl Stream<Item = Result<Bytes, Failure>> {
         let mut body = response.bytes_stream();
         let mut quiet = Box::pin(tokio::time::sleep(self.silence));
-        let (mut size, mut is_waiting) = (0, false);
+        let (mut size, mut is_waiting, mut idle_since) = (0, false, None);
         stream::poll_fn(move |cx| {
             let Poll::Ready(chunk) = body.poll_next_unpin(cx) else {
                 if !std::mem::replace(&mut is_waiting, true) {
@@ -176,7 +178,12 @@ impl Endpoint {
             is_waiting = false;
             Poll::Ready(chunk.map(|chunk| {
                 let chunk = chunk.map_err(|error| self.unreachable(error))?;
+                idle_since = is_keep_alive(&chunk).then(|| idle_since.unwrap_or_else(Instant::now));
+                if idle_since.is_some_and(|since| since.elapsed() / IDLE_TIMEOUTS > self.silence) {
+                    return Err(self.silent());
+                }
                 size += chunk.len();
+
                 if size > limit { Err(too_large("the reply", limit)) } else { Ok(chunk) }
             }))
         })
@@ -195,6 +202,15 @@ impl Endpoint {
         let message = format!("the connection to {} failed: {cause}", self.url.authority());
         Failure::new(ErrorKind::Unavailable, message)
     }
+}
+
+fn is_keep_alive(chunk: &[u8]) -> bool {
+    let says_nothing = |line: &[u8]| {
+        let is_ping = line.len() < 32 && line.windows(4).any(|word| word == b"ping");
+        matches!(line.trim_ascii(), [] | [b':', ..]) || is_ping
+    };
+    matches!(chunk.first(), Some(b':' | b'e' | b' ' | b'\r' | b'\n'))
+        && chunk.split(|byte| *byte == b'\n').all(says_nothing)
 }
 
 fn header<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {

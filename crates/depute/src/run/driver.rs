@@ -230,7 +230,9 @@ impl Driver {
         let (run, agent, deps) =
             (self.machine.start().run, seat.path.clone(), self.options.deps.clone());
         let hooks = seat.hooks.clone();
-        let scene = |turn, call| Scene { context: Context { run, agent, turn, call, deps }, hooks };
+        let stage = if let Effect::Ask(stage) = effect { Some(stage) } else { None };
+        let scene =
+            |turn, call| Scene { context: Context { run, agent, turn, call, stage, deps }, hooks };
         Ok(match effect {
             Effect::Ask(stage) => {
                 if self.outbox.is_some() {
@@ -247,19 +249,14 @@ impl Driver {
                     .ask(Ask { stage, model, request, live, outbox, debug })
                     .boxed()
             }
-            Effect::Screen(call) => scene(frame.replies, Some(call.id)).screen(call).boxed(),
+            Effect::Screen(call) => {
+                scene(frame.replies, Some(call.id)).screen(seat.tool(call.name())?, call).boxed()
+            }
             Effect::Review(call, result) => {
                 scene(frame.replies, Some(call.id)).review(call, result).boxed()
             }
             Effect::Run(call) => {
-                let tool = seat
-                    .role
-                    .tools
-                    .place(call.name())
-                    .map(|place| seat.member.tools[place].clone());
-                let tool =
-                    tool.ok_or_else(|| Failure::setup(format!("no tool `{}`", call.name())))?;
-                scene(frame.replies, Some(call.id)).run(tool, call).boxed()
+                scene(frame.replies, Some(call.id)).run(seat.tool(call.name())?, call).boxed()
             }
         })
     }

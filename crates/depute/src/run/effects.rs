@@ -91,11 +91,19 @@ impl Scene {
         };
         let usage = reply.usage;
         for hook in &self.hooks {
-            let verdict = judge(hook.after_model(&self.context, &mut reply)).await;
             // The reply has been paid for, whatever becomes of it.
-            let mut withheld = Reply::default();
-            withheld.usage = usage;
-            reply = verdict.map_err(|why| blocked(why).with_partial(withheld))?.unwrap_or(reply);
+            let paid = |failure: Failure, mut reply: Reply| {
+                reply.usage = usage;
+                Err(failure.with_partial(reply))
+            };
+            match decide(hook.after_model(&self.context, &mut reply)).await {
+                Verdict::Continue => {}
+                Verdict::Answer(answer) => reply = answer,
+                Verdict::Refuse(why) => return paid(blocked(why), Reply::default()),
+                Verdict::Retry(why) => {
+                    return paid(Failure::new(ErrorKind::InvalidOutput, why), reply);
+                }
+            }
             reply.usage = usage;
         }
         Ok(reply)
@@ -126,7 +134,7 @@ impl Scene {
         reply
     }
 
-    pub(super) async fn screen(self, mut call: Invocation) -> Landing {
+    pub(super) async fn screen(self, tool: Tool, mut call: Invocation) -> Landing {
         let mut arguments = call.arguments.clone();
         for hook in &self.hooks {
             match judge(hook.before_tool(&self.context, call.name(), &mut arguments)).await {
@@ -141,8 +149,9 @@ impl Scene {
                 }
             }
         }
+        let needs_approval = tool.rule_picks(&arguments, &self.context).await;
         let arguments = (arguments != call.arguments).then_some(arguments);
-        Record::Screened { call: call.id, arguments }.into()
+        Record::Screened { call: call.id, arguments, needs_approval }.into()
     }
 
     pub(super) async fn run(self, tool: Tool, call: Invocation) -> Landing {
@@ -170,11 +179,15 @@ impl Scene {
 
 /// A hook's answer if it gave one, or its reason to refuse.
 async fn judge<T>(hook: BoxFuture<'_, Verdict<T>>) -> Result<Option<T>, String> {
-    match caught(hook).await.map_err(|panic| format!("a hook panicked: {panic}"))? {
+    match decide(hook).await {
         Verdict::Continue => Ok(None),
         Verdict::Answer(answer) => Ok(Some(answer)),
-        Verdict::Refuse(why) => Err(why),
+        Verdict::Refuse(why) | Verdict::Retry(why) => Err(why),
     }
+}
+
+async fn decide<T>(hook: BoxFuture<'_, Verdict<T>>) -> Verdict<T> {
+    caught(hook).await.unwrap_or_else(|panic| Verdict::Refuse(format!("a hook panicked: {panic}")))
 }
 
 /// Runs a user's code, and turns a panic into its message.

@@ -9,7 +9,7 @@ use depute_core::wire::Encoder;
 use super::Options;
 use crate::agent::{Member, Occasion};
 use crate::settings::Profile;
-use crate::{Agent, AgentPath, Brief, Failure, FrameId, Hook, Stage};
+use crate::{Agent, AgentPath, Brief, Failure, FrameId, Hook, Stage, Tool};
 
 pub(super) type Hooks = Vec<Arc<dyn Hook>>;
 
@@ -109,6 +109,15 @@ impl Seat {
         let path = AgentPath::new(parent.map(|parent| &parent.path), &member.name, id);
         let (member, handoffs) = (member.clone(), frame.predecessors.len());
         Ok(Self { member, path, profile, hooks, role, threads: Vec::new(), handoffs })
+    }
+
+    pub(super) fn tool(&self, name: &str) -> Result<Tool, Failure> {
+        let place = self
+            .role
+            .tools
+            .place(name)
+            .ok_or_else(|| Failure::setup(format!("no tool `{name}`")))?;
+        Ok(self.member.tools[place].clone())
     }
 
     pub(super) fn thread(

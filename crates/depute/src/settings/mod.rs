@@ -11,27 +11,6 @@ pub(crate) use profile::{Layer, Profile};
 
 use crate::Model;
 
-/// The request parameters that are known by name, spelt as in Chat Completions.
-const PARAMETERS: [&str; 18] = [
-    "frequency_penalty",
-    "logit_bias",
-    "logprobs",
-    "max_tokens",
-    "metadata",
-    "parallel_tool_calls",
-    "presence_penalty",
-    "reasoning_effort",
-    "reasoning_summary",
-    "response_format",
-    "seed",
-    "service_tier",
-    "stop",
-    "stream_options",
-    "temperature",
-    "top_logprobs",
-    "top_p",
-    "user",
-];
 const EFFORTS: [&str; 7] = ["none", "minimal", "low", "medium", "high", "xhigh", "max"];
 /// Fields of a request that the engine writes.
 const RESERVED: [&str; 7] =
@@ -64,6 +43,28 @@ pub enum Closing {
 }
 
 impl Settings {
+    /// The request parameters that are known by name, spelt as in Chat Completions.
+    pub const PARAMETERS: &[&str] = &[
+        "frequency_penalty",
+        "logit_bias",
+        "logprobs",
+        "max_tokens",
+        "metadata",
+        "parallel_tool_calls",
+        "presence_penalty",
+        "reasoning_effort",
+        "reasoning_summary",
+        "response_format",
+        "seed",
+        "service_tier",
+        "stop",
+        "stream_options",
+        "temperature",
+        "top_logprobs",
+        "top_p",
+        "user",
+    ];
+
     /// Settings that change nothing.
     pub fn new() -> Self {
         Self::default()
@@ -145,10 +146,12 @@ impl Settings {
             {
                 "a text or a list of texts"
             }
-            _ if PARAMETERS.contains(&name) => return self.extra(name, value),
+            _ if Self::PARAMETERS.contains(&name) => return self.extra(name, value),
             _ => {
-                return self
-                    .faulty(format!("unknown parameter `{name}`; {}", suggest(name, PARAMETERS)));
+                return self.faulty(format!(
+                    "unknown parameter `{name}`; {}",
+                    suggest(name, Self::PARAMETERS.iter().copied())
+                ));
             }
         };
         self.faulty(format!("`{name}` must be {expected}, not {value}"))

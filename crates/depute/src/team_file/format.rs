@@ -274,6 +274,8 @@ pub(super) struct ToolEntry {
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct DateTimeEntry {
+    /// Set to false to switch the override off.
+    pub(super) enabled: Option<bool>,
     /// `2025-08-31`, `08/31/2025`, or a whole ISO 8601 date and time.
     pub(super) date: String,
     /// `19:00:00` or `07:00:00 PM`.

@@ -108,7 +108,7 @@ impl TeamFile {
             Some(message) => Err(Mistake { place: Some(place), message }),
             None => Ok(settings),
         };
-        if let Some(entry) = view.date_time {
+        if let Some(entry) = view.date_time.filter(|entry| entry.enabled != Some(false)) {
             let text = format!("{} {}", entry.date, entry.time.as_deref().unwrap_or_default());
             let zone = entry.timezone.as_deref().unwrap_or("UTC");
             settings = checked(settings.date_time(&text, zone), entry.place())?;

@@ -6,15 +6,13 @@ use std::fmt::Display;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{Signature, Tool};
+use super::Tool;
 use crate::{CallId, Context, Error};
 
 pub use crate::agent::schema_of;
 
 pub fn finish(tool: Tool, parameters: &'static [(&'static str, bool)], is_generated: bool) -> Tool {
-    tool.change(|tool| {
-        (tool.signature, tool.is_generated) = (Some(Signature(parameters)), is_generated)
-    })
+    tool.signature(parameters.iter().copied()).change(|tool| tool.is_generated = is_generated)
 }
 
 /// The macro has parsed this text already.

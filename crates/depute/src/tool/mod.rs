@@ -1,6 +1,7 @@
 //! Tools: what a model can call.
 
 mod command;
+mod formats;
 pub mod macro_support;
 mod signature;
 
@@ -29,7 +30,7 @@ use crate::{
 
 const TIMEOUT: Duration = Duration::from_secs(120);
 
-type Handler = dyn Fn(&Arguments, Context) -> BoxFuture<'static, ToolResult> + Send + Sync;
+type Handler<T> = dyn Fn(&Arguments, Context) -> BoxFuture<'static, T> + Send + Sync;
 
 /// Something that a model can call. [`#[tool]`](macro@crate::tool) makes one from a function.
 ///
@@ -53,12 +54,14 @@ pub struct Tool(Arc<Inner>);
 #[derive(Clone)]
 struct Inner {
     spec: ToolSpec,
-    handler: Option<Arc<Handler>>,
+    handler: Option<Arc<Handler<ToolResult>>>,
+    /// Says whether a call needs approval.
+    rule: Option<Arc<Handler<bool>>>,
     /// The agent behind a delegation or a handoff.
     agent: Option<Agent>,
     timeout: Duration,
     needs: Vec<Need>,
-    /// The parameters of the function behind it, where a macro has seen them.
+    /// The parameters of the function behind it, where they are known.
     signature: Option<Signature>,
     strict: bool,
     /// We made the schema, so it is valid and can be compiled when it is first needed.
@@ -128,18 +131,6 @@ impl Tool {
         Self::declare(name, schema.into(), ToolKind::External)
     }
 
-    /// Reads the definition of an [external](Tool::external) tool in the format of Chat
-    /// Completions, Responses or Anthropic.
-    pub fn from_definition(definition: &Value) -> Self {
-        let definition = definition.get("function").unwrap_or(definition);
-        let schema = definition.get("parameters").or(definition.get("input_schema")).cloned();
-        Self::external(
-            definition["name"].as_str().unwrap_or_default(),
-            schema.unwrap_or_else(no_parameters),
-        )
-        .description(definition["description"].as_str().unwrap_or_default())
-    }
-
     pub(crate) fn for_agent(
         name: &str,
         schema: Value,
@@ -156,6 +147,7 @@ impl Tool {
         Self(Arc::new(Inner {
             spec: ToolSpec { name, description, parameters, kind, approval, idempotent: false },
             handler: None,
+            rule: None,
             agent: None,
             timeout: TIMEOUT,
             needs: Vec::new(),
@@ -186,6 +178,16 @@ impl Tool {
         self.change(|tool| (tool.spec.parameters, tool.is_generated) = (schema.into(), false))
     }
 
+    /// Names the parameters of the function behind it, each with whether it is required, so that
+    /// its schema is held to them. [`#[tool]`](macro@crate::tool) does this by itself.
+    pub fn signature(
+        self,
+        parameters: impl IntoIterator<Item = (impl Into<String>, bool)>,
+    ) -> Self {
+        let parameters = parameters.into_iter().map(|(name, required)| (name.into(), required));
+        self.change(|tool| tool.signature = Some(Signature(parameters.collect())))
+    }
+
     /// Also requires the schema's `properties` to be exactly the function's parameters.
     pub fn strict(self) -> Self {
         self.change(|tool| tool.strict = true)
@@ -201,11 +203,20 @@ impl Tool {
         self,
         rule: impl Fn(A) -> bool + Send + Sync + 'static,
     ) -> Self {
-        let is_needed = move |arguments: &Arguments| {
-            let decide = || arguments.to().map_or(true, &rule);
-            std::panic::catch_unwind(std::panic::AssertUnwindSafe(decide)).unwrap_or(true)
+        self.approval_when_async(move |arguments, _| ready(rule(arguments)))
+    }
+
+    /// The same with a rule that may wait, or read the run's dependencies.
+    pub fn approval_when_async<A: DeserializeOwned, F: Future<Output = bool> + Send + 'static>(
+        self,
+        rule: impl Fn(A, Context) -> F + Send + Sync + 'static,
+    ) -> Self {
+        let rule = move |arguments: &Arguments, context| match arguments.to() {
+            Ok(arguments) => rule(arguments, context).boxed(),
+            Err(_) => ready(true).boxed(),
         };
-        self.change(|tool| tool.spec.approval = Approval::When(Arc::new(is_needed)))
+        let rule: Arc<Handler<bool>> = Arc::new(rule);
+        self.change(|tool| (tool.spec.approval, tool.rule) = (Approval::ByRule, Some(rule)))
     }
 
     /// Says that running a call twice is harmless, so that one cut short by a crash runs again.
@@ -235,29 +246,7 @@ impl Tool {
 
     /// Whether some or all of its calls wait for a person.
     pub fn asks_approval(&self) -> bool {
-        !matches!(self.0.spec.approval, Approval::Never)
-    }
-
-    /// Its definition for OpenAI's Chat Completions.
-    pub fn to_openai_chat(&self) -> Value {
-        json!({"type": "function", "function": self.definition("parameters")})
-    }
-
-    /// Its definition for OpenAI's Responses.
-    pub fn to_openai(&self) -> Value {
-        let mut definition = self.definition("parameters");
-        definition["type"] = "function".into();
-        definition
-    }
-
-    /// Its definition for Anthropic's Messages.
-    pub fn to_anthropic(&self) -> Value {
-        self.definition("input_schema")
-    }
-
-    fn definition(&self, schema_field: &str) -> Value {
-        let ToolSpec { name, description, parameters, .. } = self.spec();
-        json!({"name": name, "description": description, schema_field: parameters.value()})
+        self.0.spec.approval != Approval::Never
     }
 
     /// Validates arguments and runs the tool outside any run, with no hook and no approval.
@@ -274,7 +263,7 @@ impl Tool {
         };
         let agent = AgentPath::new(None, &"".into(), FrameId::ROOT);
         let call = Some(CallId { run, frame: FrameId::ROOT, number: 0 });
-        self.run(&arguments, Context { run, agent, turn: 0, call, deps }).await
+        self.run(&arguments, Context { run, agent, turn: 0, call, stage: None, deps }).await
     }
 
     pub(crate) async fn run(&self, arguments: &Arguments, context: Context) -> ToolResult {
@@ -290,6 +279,11 @@ impl Tool {
                 "`{name}` timed out after {limit:?}, and may or may not have taken effect"
             )),
         }
+    }
+
+    pub(crate) async fn rule_picks(&self, arguments: &Arguments, context: &Context) -> bool {
+        let Some(rule) = &self.0.rule else { return false };
+        caught(async { rule(arguments, context.clone()).await }).await.unwrap_or(true)
     }
 
     pub(crate) fn agent(&self) -> Option<&Agent> {

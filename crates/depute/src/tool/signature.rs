@@ -5,20 +5,31 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 /// The parameters that a model fills, each with whether it must.
-#[derive(Clone, Copy)]
-pub(super) struct Signature(pub &'static [(&'static str, bool)]);
+#[derive(Clone)]
+pub(super) struct Signature(pub Vec<(String, bool)>);
 
 impl Signature {
-    pub(super) fn check(self, schema: &Value, strict: bool) -> Result<(), String> {
-        let listed = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-        let needed = self.0.iter().filter(|(_, required)| *required).map(|(name, _)| *name);
-        compare("required", listed.collect(), needed.collect())?;
-        if !strict {
-            return Ok(());
-        }
-        let listed =
+    pub(super) fn check(&self, schema: &Value, strict: bool) -> Result<(), String> {
+        let names = |all: bool| {
+            self.0
+                .iter()
+                .filter(|(_, required)| all || *required)
+                .map(|(name, _)| &**name)
+                .collect()
+        };
+        let required =
+            schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+        let properties =
             schema["properties"].as_object().into_iter().flatten().map(|(name, _)| &**name);
-        compare("properties", listed.collect(), self.0.iter().map(|(name, _)| *name).collect())
+        let faults = [
+            compare("required", required.collect(), names(false)).err(),
+            compare("properties", properties.collect(), names(true)).err().filter(|_| strict),
+        ];
+        faults
+            .into_iter()
+            .flatten()
+            .reduce(|one, other| format!("{one}; {other}"))
+            .map_or(Ok(()), Err)
     }
 }
 

@@ -354,8 +354,9 @@ async fn chat_fragments_are_joined_however_a_server_labels_them() {
     };
     let (a, b, one, two) =
         (r#""index": 0, "id": "a","#, r#""index": 1, "id": "b","#, r#"{"n":1}"#, r#"{"n":2}"#);
+    let (a_at_1, b_at_0) = (r#""index": 1, "id": "a","#, r#""index": 0, "id": "b","#);
     let forms = [
-        vec![fragment(a, "pay", one), fragment(r#""index": 0, "id": "b","#, "pay", two)],
+        vec![fragment(a, "pay", one), fragment(b_at_0, "pay", two)],
         vec![fragment("", "pay", one), fragment("", "pay", "{\"n\""), fragment("", "", ":2}")],
         vec![
             fragment(a, "pay", "{\"n\""),
@@ -367,6 +368,21 @@ async fn chat_fragments_are_joined_however_a_server_labels_them() {
             fragment(a, "p", ""),
             fragment(r#""index": 0,"#, "ay", one),
             fragment(b, "pay", two),
+            fragment(b, "pay", two),
+        ],
+        vec![fragment(a, "pay", "{}"), fragment(a, "pay", one), fragment(b, "pay", two)],
+        vec![fragment(a, "pay", ""), fragment(a_at_1, "pay", one), fragment(b, "pay", two)],
+        vec![fragment(b_at_0, "pay", ""), fragment(a, "pay", one), fragment(b, "pay", two)],
+        vec![fragment(a, "pay", ""), fragment(a_at_1, "", one), fragment(b, "pay", two)],
+        vec![
+            fragment(a, "pay", ""),
+            fragment(b_at_0, "pay", ""),
+            fragment(a, "", one),
+            fragment(b_at_0, "", two),
+        ],
+        vec![
+            fragment(a, "pay", one),
+            fragment(r#""index": 0,"#, "pay", one),
             fragment(b, "pay", two),
         ],
     ];
@@ -395,8 +411,74 @@ async fn chat_text_and_endings_are_read_in_their_odd_forms() {
     play(&text, r#"{"finish_reason": "stop", "native_finish_reason": "MAX_TOKENS"}"#)
         .await
         .assert_failed(ErrorKind::CutOff, 1);
-    play(&text, r#"{"finish_reason": "tool_calls"}"#).await.assert_answered(2, &[]);
-    play(&text, r#"{"finish_reason": "error"}"#).await.assert_answered(2, &[]);
+    for broken in [
+        r#"{"finish_reason": "tool_calls"}"#,
+        r#"{"finish_reason": "function_call"}"#,
+        r#"{"finish_reason": "stop"}, {"index": 1, "finish_reason": "tool_calls"}"#,
+        r#"{"finish_reason": "error"}"#,
+        r#"{"finish_reason": "UNEXPECTED_TOOL_CALL"}"#,
+        r#"{"finish_reason": "cancelled"}"#,
+        "{}",
+    ] {
+        play(&text, broken).await.assert_answered(2, &[]);
+    }
+    let thought = [r#"{"reasoning_content": "", "reasoning": "Hm."}"#];
+    play(&thought, r#"{"finish_reason": "stop"}"#).await.assert_answered(2, &[]);
+
+    let named = [r#"{"tool_calls": [{"index": 0, "id": "a", "function": {"name": "pay"}}]}"#];
+    play(&named, "{}").await.assert_answered(2, &[]);
+    let call = json!({"id": "a", "function": {"name": "pay", "arguments": r#"{"n":1}"#}});
+    let repeat =
+        json!({"finish_reason": "tool_calls", "message": {"tool_calls": [call]}}).to_string();
+    after(Protocol::Chat, Way::Streamed, chat_stream(&named, &repeat))
+        .await
+        .assert_answered(2, &[r#"{"n":1}"#]);
+}
+
+#[tokio::test]
+async fn a_dialect_accepts_a_server_that_gives_no_finish_reason() {
+    let server = first(chat_stream(&[r#"{"content": "Yes."}"#], "{}")).await;
+    let model = server.speaking(Protocol::Chat).dialect("omits_finish_reason", true);
+    assert_eq!(trial(&server, model, Way::Streamed).await.ended.unwrap(), "Yes.");
+}
+
+#[tokio::test]
+async fn a_call_whose_arguments_were_lost_does_not_run() {
+    let start = |index: u8, block: Value| json!({"type": "content_block_start", "index": index, "content_block": block});
+    let call = start(0, json!({"type": "tool_use", "id": "a", "name": "pay", "input": {}}));
+    let stop = json!({"type": "content_block_stop", "index": 0});
+    let text = start(1, json!({"type": "text", "text": ""}));
+    let stray = json!({"type": "content_block_delta", "index": 1, "delta": {"partial_json": "{}"}});
+    let end = json!({"type": "message_delta", "delta": {"stop_reason": "tool_use"}});
+    let item = json!({"type": "function_call", "call_id": "a", "name": "pay", "arguments": "", "status": "in_progress"});
+    let completed = json!({"type": "response.completed", "response": {"output": [item]}});
+    for (protocol, events) in [
+        (Protocol::Anthropic, vec![&call, &end]),
+        (Protocol::Anthropic, vec![&call, &call, &stop, &end]),
+        (Protocol::Anthropic, vec![&call, &stop, &text, &stray, &end]),
+        (Protocol::Responses, vec![&completed]),
+    ] {
+        let events: Vec<_> = events.iter().map(ToString::to_string).collect();
+        after(protocol, Way::Streamed, move || respond(200, EVENTS, frame(&events)))
+            .await
+            .assert_answered(2, &[]);
+    }
+}
+
+#[tokio::test]
+async fn keep_alives_do_not_hold_a_run_for_ever() {
+    for beat in [": PROCESSING\n\n", "event: ping\ndata: {\"type\": \"ping\"}\n\n", "\n"] {
+        let server = first(move || {
+            pieces(stream::repeat(beat).then(async |beat| {
+                tokio::time::sleep(Duration::from_millis(20)).await;
+                beat.into()
+            }))
+        })
+        .await;
+        let model =
+            server.speaking(Protocol::Anthropic).timeout(Duration::from_millis(200)).retries(0);
+        trial(&server, model, Way::Streamed).await.assert_failed(ErrorKind::Timeout, 1);
+    }
 }
 
 #[tokio::test]

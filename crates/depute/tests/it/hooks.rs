@@ -23,6 +23,9 @@ impl Hook for Meddler {
 
     async fn after_model(&self, _: &Context, reply: &mut Reply) -> Verdict<Reply> {
         reply.text = reply.text.replace("4111", "****");
+        if reply.text.contains("vague") {
+            return Verdict::Retry("be exact".into());
+        }
         if reply.text.contains("rude") { Verdict::Refuse("rude".into()) } else { Verdict::Continue }
     }
 
@@ -83,6 +86,15 @@ both_ways! {
         assert_eq!(server.sent()[0].texts("user"), ["redacted"]);
         let error = way.error(agent.run("Go")).await;
         assert_eq!((error.kind(), error.partial_text(), error.usage()), (ErrorKind::Blocked, "", Usage::new(10, 3)));
+    }
+
+    async fn a_hook_can_have_the_model_asked_again_a_few_times(way) {
+        let server = Server::script([say("vague"), say("Exact.")].into_iter().chain(vec![say("vague"); 4])).await;
+        let agent = Agent::builder("a", server.model()).hook(Meddler).build().unwrap();
+        let done = way.done(agent.run("Go")).await;
+        assert_eq!((done.text.as_str(), done.usage.input_tokens), ("Exact.", 20));
+        assert_has(server.sent()[1].texts("user")[1], &["be exact"]);
+        assert_eq!((way.error(agent.run("Go")).await.kind(), server.sent().len()), (ErrorKind::InvalidOutput, 6));
     }
 
     async fn a_runs_hooks_change_refuse_and_answer_a_sub_agents_calls(way) {

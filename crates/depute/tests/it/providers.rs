@@ -115,6 +115,18 @@ async fn an_effort_of_reasoning_is_asked_for_in_each_providers_way() {
         ("groq:m", "low", json!({"reasoning_effort": "low", "temperature": 1})),
         ("openrouter:m", "low", json!({"reasoning": {"effort": "low"}, "temperature": 1})),
         ("deepseek:m", "none", json!({"thinking": {"type": "disabled"}, "temperature": 1})),
+        (
+            "deepseek:m",
+            "low",
+            json!({"thinking": {"type": "enabled"}, "reasoning_effort": "low", "temperature": 1}),
+        ),
+        ("openai-responses:gpt-4.1-mini", "high", json!({"temperature": 1})),
+        ("openai-responses:gpt-6.2-sol", "none", json!({"reasoning": {"effort": "low"}})),
+        (
+            "claude:claude-opus-4-6",
+            "xhigh",
+            json!({"thinking": adaptive, "output_config": {"effort": "max"}}),
+        ),
         ("openai-responses:gpt-5.2", "high", json!({"reasoning": {"effort": "high"}})),
         (
             "openai-responses:gpt-5.2",
@@ -188,6 +200,35 @@ async fn caching_is_asked_for_where_it_must_be() {
             .await
             .raw
             .contains("cache_control")
+    );
+}
+
+#[tokio::test]
+async fn the_cache_mark_moves_to_the_last_message() {
+    let server = Server::script([call("look", json!({})), say("Done.")]).await;
+    thinker(at(&server, "openrouter:anthropic/x")).build().unwrap().run("Go").await.unwrap();
+    let marks = |sent: &Sent| {
+        Vec::from_iter(sent.messages().iter().map(|m| m["content"][0]["cache_control"].is_object()))
+    };
+    assert_eq!(
+        Vec::from_iter(server.sent().iter().map(marks)),
+        [&[true][..], &[false, false, true]]
+    );
+    assert_eq!(server.sent()[1].body.get("cache_control"), None);
+}
+
+#[tokio::test]
+async fn claude_is_sent_no_blank_stop_and_no_enum_of_two_types() {
+    assert_eq!(
+        fields("claude:claude-x", json!({"stop": ["\n", "X"]})).await["stop_sequences"],
+        json!(["X"])
+    );
+    let size = json!({"type": ["string", "null"], "enum": ["s", null]});
+    let schema = json!({"type": "object", "properties": {"size": size}});
+    let sent = request("claude:claude-x", |agent| agent.output_schema(schema)).await;
+    assert_eq!(
+        sent.body["output_config"]["format"]["schema"]["properties"]["size"],
+        json!({"anyOf": [{"type": "string", "enum": ["s"]}, {"type": "null"}]})
     );
 }
 

@@ -52,6 +52,7 @@ struct Block {
     kind: Kind,
     /// Its input's JSON, as it is streamed.
     input: Pieces,
+    is_open: bool,
 }
 
 enum Kind {
@@ -100,9 +101,16 @@ impl Reader for AnthropicReader {
             ("message_start", Some(message), ..) => {
                 self.read_message(&parse(message.get())?, heard, sink)?
             }
-            ("content_block_start", _, Some(block), _) => self.open(index, block, heard, sink)?,
+            ("content_block_start", _, Some(block), _) => {
+                _ = self.open(index, block, heard, sink)?
+            }
             ("content_block_delta", .., Some(delta)) => {
                 self.extend(index, parse(delta.get())?, heard, sink)?
+            }
+            ("content_block_stop", ..) => {
+                let stopped =
+                    self.blocks.iter_mut().rfind(|block| index.is_none() || block.index == index);
+                stopped.into_iter().for_each(|block| block.is_open = false);
             }
             ("message_delta", .., Some(delta)) => {
                 self.read_message(
@@ -120,11 +128,14 @@ impl Reader for AnthropicReader {
     fn finish(self: Box<Self>, heard: &mut Heard, target: &Target) -> Reply {
         let (mut layout, mut calls) =
             (Layout { slots: Vec::new(), binding: self.binding }, Vec::new());
-        for Block { kind, input: streamed, .. } in self.blocks {
+        for Block { kind, input: streamed, is_open, .. } in self.blocks {
             let streamed = Some(streamed.text).filter(|json| !json.is_empty());
             layout.slots.extend(match kind {
                 Kind::Text(length) => Some(Slot::Text(length, Extras::new())),
                 Kind::Call { id, name, input } => {
+                    heard.expect_whole(
+                        !(is_open && streamed.is_none() && matches!(&*input, "" | "{}")),
+                    );
                     let call = ToolCall::parse(id, name, &streamed.unwrap_or(input));
                     call.add_to(&mut calls).then(|| Slot::Call(Extras::new()))
                 }
@@ -144,7 +155,7 @@ impl Reader for AnthropicReader {
                 }
             });
         }
-        heard.expect_calls(self.expects_calls, &calls);
+        heard.expect_whole(!(self.expects_calls && calls.is_empty()));
         Reply { calls, native: layout.into_native(target), ..Reply::default() }
     }
 }
@@ -174,7 +185,7 @@ impl AnthropicReader {
         let blocks: Option<Vec<&RawValue>> =
             message.content.map(|list| parse(list.get())).transpose()?;
         for (index, block) in (0..).zip(blocks.into_iter().flatten()) {
-            self.open(Some(index), block, heard, sink)?;
+            self.open(Some(index), block, heard, sink)?.is_open = false;
         }
         let Some(reason) = optional::<String>(message.stop_reason) else { return Ok(()) };
         self.expects_calls = reason == "tool_use";
@@ -183,6 +194,11 @@ impl AnthropicReader {
             "model_context_window_exceeded" => Ending::Overflow,
             "pause_turn" | "compaction" => Ending::Unfinished,
             "refusal" => Ending::Refused,
+            "stop_sequence"
+                if matches!(self.blocks.last(), Some(Block { kind: Kind::Call { .. }, .. })) =>
+            {
+                Ending::CutOff
+            }
             "schema_enforcement_failed" => return Err(abandoned(&reason)),
             _ => Ending::Clean,
         });
@@ -200,7 +216,7 @@ impl AnthropicReader {
         json: &RawValue,
         heard: &mut Heard,
         sink: Sink,
-    ) -> Result<(), Failure> {
+    ) -> Result<&mut Block, Failure> {
         check_room(self.blocks.len(), MAX_BLOCKS, "blocks")?;
         let block: Piece = parse(json.get())?;
         let kind = match &*block.kind {
@@ -221,8 +237,9 @@ impl AnthropicReader {
                 Kind::Verbatim(Value::Object(parse(json.get())?))
             }
         };
-        self.blocks.push(Block { index, kind, input: Pieces::default() });
-        Ok(())
+        let place = self.blocks.len();
+        self.blocks.push(Block { index, kind, input: Pieces::default(), is_open: true });
+        Ok(&mut self.blocks[place])
     }
 
     fn extend(
@@ -232,17 +249,25 @@ impl AnthropicReader {
         heard: &mut Heard,
         sink: Sink,
     ) -> Result<(), Failure> {
-        let is_open = |block: &Block| index.is_none() || block.index == index;
-        if !self.blocks.iter().rev().any(is_open) && delta.text.is_some() {
-            self.blocks.push(Block { index, kind: Kind::Text(0), input: Pieces::default() });
+        let is_meant = |block: &Block| index.is_none() || block.index == index;
+        if !self.blocks.iter().rev().any(is_meant) && delta.text.is_some() {
+            self.blocks.push(Block {
+                index,
+                kind: Kind::Text(0),
+                input: Pieces::default(),
+                is_open: true,
+            });
         }
-        let block = self.blocks.iter_mut().rfind(|block| is_open(block));
+        let block = self.blocks.iter_mut().rfind(|block| is_meant(block));
         let block = block.ok_or_else(|| abandoned("a delta for a block that never opened"))?;
         if let Some(json) = delta.partial_json {
             block.input.push(json);
         }
         match (&mut block.kind, delta.text) {
             (Kind::Text(length), Some(text)) => *length += heard.say(text, sink),
+            (Kind::Text(_), None) if delta.partial_json.is_some() => {
+                return Err(abandoned("arguments for a block of text"));
+            }
             (Kind::Verbatim(block), _) => {
                 if let Some(piece) = delta.thinking {
                     let piece = heard.reasoning.push(piece);

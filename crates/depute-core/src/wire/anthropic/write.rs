@@ -35,7 +35,7 @@ pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, brief: &Bri
         out.raw("]");
     }
     if !brief.system.trim().is_empty() {
-        out.raw(r#","system":"#).system(&brief.system, caches);
+        out.raw(r#","system":"#).text(&brief.system, caches);
     }
     out.raw(r#","messages":["#);
 }
@@ -49,7 +49,10 @@ fn translate(target: &Target, brief: &Brief) -> Parameters {
     }
     set_reasoning(&mut parameters, &target.dialect);
     if let Some(stop) = parameters.take("stop") {
-        parameters.set("stop_sequences", if stop.is_array() { stop } else { json!([stop]) });
+        let mut stops = stop.as_array().cloned().unwrap_or_else(|| vec![stop]);
+        // Those of white space alone are refused, so we apply them ourselves.
+        stops.retain(|stop| stop.as_str().is_some_and(|stop| !stop.trim().is_empty()));
+        parameters.set("stop_sequences", (!stops.is_empty()).then_some(stops).into());
     }
     if let Some(user) = parameters.take("user") {
         parameters.set("metadata", json!({"user_id": user}));

@@ -16,7 +16,7 @@ use crate::{Failure, ToolCall};
 
 #[derive(Deserialize)]
 pub(super) struct Fragment<'a> {
-    pub(super) index: Option<i64>,
+    index: Option<i64>,
     id: Option<String>,
     #[serde(borrow)]
     function: Option<Function<'a>>,
@@ -56,15 +56,14 @@ impl Calls {
     pub(super) fn add(&mut self, fragment: Fragment) -> Result<(), Failure> {
         let Function { name, arguments } = fragment.function.unwrap_or_default();
         let (id, name) = (fragment.id.unwrap_or_default(), name.unwrap_or_default());
-        let latest = match fragment.index {
-            Some(_) => self.0.iter().rposition(|draft| draft.index == fragment.index),
-            None => self.0.iter().rposition(|draft| !id.is_empty() && draft.id == id),
-        };
-        let latest = latest.or(self
-            .0
-            .len()
-            .checked_sub(1)
-            .filter(|_| fragment.index.is_none() || (name.is_empty() && id.is_empty())));
+        let at_index = |draft: &Draft| fragment.index.is_some() && draft.index == fragment.index;
+        let has_id = |draft: &Draft| !id.is_empty() && draft.id == id;
+        let may_go_by_id = fragment.index.is_none() || name.is_empty();
+        let may_go_last = fragment.index.is_none() || (name.is_empty() && id.is_empty());
+        let latest = (self.0.iter().rposition(|draft| at_index(draft) && has_id(draft)))
+            .or_else(|| self.0.iter().rposition(|draft| may_go_by_id && has_id(draft)))
+            .or_else(|| self.0.iter().rposition(at_index))
+            .or(self.0.len().checked_sub(1).filter(|_| may_go_last));
         let place = match latest {
             Some(place) if self.0[place].is_continued_by(&id, &name, arguments) => place,
             _ => {
@@ -89,18 +88,58 @@ impl Calls {
         Ok(())
     }
 
+    /// Takes a whole message's calls, if it has any, in place of the fragments so far.
+    pub(super) fn replace(&mut self, calls: Vec<Fragment>) -> Result<(), Failure> {
+        if !calls.is_empty() {
+            self.0.clear();
+        }
+        (0..)
+            .zip(calls)
+            .try_for_each(|(index, call)| self.add(Fragment { index: Some(index), ..call }))
+    }
+
+    /// Whether arguments came with no name, while a call that may be theirs has none.
+    pub(super) fn has_stray_arguments(&self) -> bool {
+        let any = |is_named: bool| {
+            self.0.iter().any(|draft| {
+                draft.name.is_empty() != is_named && draft.arguments.text.is_empty() == is_named
+            })
+        };
+        any(true) && any(false)
+    }
+
     /// The calls, and each one's `extra_content` if any has some.
     pub(super) fn finish(self) -> (Vec<ToolCall>, Vec<Value>) {
         let has_extras = self.0.iter().any(|draft| !draft.extra_content.is_null());
         let (mut calls, mut extras) = (Vec::with_capacity(self.0.len()), Vec::new());
-        for draft in self.0 {
-            let is_padding = draft.name.is_empty() && draft.arguments.text.is_empty();
+        let are_padding: Vec<_> = (0..self.0.len()).map(|place| self.is_padding(place)).collect();
+        for (draft, is_padding) in self.0.into_iter().zip(are_padding) {
             let call = ToolCall::parse(draft.id, draft.name, &draft.arguments.text);
             if !is_padding && call.add_to(&mut calls) {
                 extras.extend(has_extras.then_some(draft.extra_content));
             }
         }
         (calls, extras)
+    }
+
+    /// Whether a draft is empty, or only announces or echoes another.
+    fn is_padding(&self, place: usize) -> bool {
+        let draft = &self.0[place];
+        let arguments = draft.arguments.text.trim();
+        let shares_index = |other: &Draft| draft.index.is_some() && other.index == draft.index;
+        let is_announced = |later: &Draft| {
+            let shares_id = !draft.id.is_empty() && later.id == draft.id;
+            later.name == draft.name && (shares_id || (arguments.is_empty() && shares_index(later)))
+        };
+        let is_echoed = |earlier: &Draft| {
+            !earlier.id.is_empty()
+                && shares_index(earlier)
+                && earlier.name == draft.name
+                && earlier.arguments.text.trim() == arguments
+        };
+        (draft.name.is_empty() && arguments.is_empty())
+            || (matches!(arguments, "" | "{}") && self.0[place + 1..].iter().any(is_announced))
+            || (draft.id.is_empty() && self.0[..place].iter().any(is_echoed))
     }
 }
 

@@ -72,6 +72,8 @@ pub(in crate::wire) struct ChatReader {
     counts: Counts,
     /// The finish reason says that there are calls.
     expects_calls: bool,
+    /// `[DONE]` came after some content.
+    is_done: bool,
 }
 
 impl Reader for ChatReader {
@@ -88,17 +90,20 @@ impl Reader for ChatReader {
         if data != "[DONE]" {
             return self.read(data, false, heard, sink).map(|_| false);
         }
-        // Some servers give no finish reason. An end with nothing before it is still no reply.
-        if self.has_content(heard) {
-            heard.end(Ending::Clean);
-        }
+        self.is_done = self.has_content(heard);
         Ok(true)
     }
 
     fn finish(mut self: Box<Self>, heard: &mut Heard, target: &Target) -> Reply {
+        // Gateways also send `[DONE]` when the server behind them has broken off.
+        if self.is_done && target.dialect.omits_finish_reason {
+            heard.end(Ending::Clean);
+        }
+        heard.expect_whole(!self.calls.has_stray_arguments());
         let calls;
+
         (calls, self.replay.extra_content) = self.calls.finish();
-        heard.expect_calls(self.expects_calls, &calls);
+        heard.expect_whole(!(self.expects_calls && calls.is_empty()));
         let native = (self.replay != Replay::default())
             .then(|| Native { maker: target.maker.clone(), json: raw_json(&self.replay) });
         Reply { calls, native, ..Reply::default() }
@@ -132,6 +137,10 @@ impl ChatReader {
         if chunk.error.is_some() || (chunk.choices.is_none() && is_flat_error(json)) {
             return Err(read_error(None, json));
         }
+        let announces_calls = |choice: &Choice| {
+            matches!(choice.finish_reason.as_deref(), Some("tool_calls" | "function_call"))
+        };
+        self.expects_calls |= chunk.choices.iter().flatten().any(announces_calls);
         let mut choices = chunk.choices.into_iter().flatten();
         let choice = choices.find(|choice| is_whole || choice.index.unwrap_or(0) == 0);
         if let Some(error) = groq_error.or(choice.as_ref().and_then(|choice| choice.error)) {
@@ -139,13 +148,16 @@ impl ChatReader {
         }
         let Some(choice) = choice else { return Ok(false) };
         // A stream's last chunk may repeat the whole message, which must not count twice.
-        let message = choice.message.filter(|_| !self.has_content(heard)).map(|message| *message);
+        let mut message = choice.message.map(|message| *message);
+        if let Some(repeat) = message.take_if(|_| self.has_content(heard)) {
+            self.calls.replace(repeat.tool_calls.unwrap_or_default())?;
+        }
         let said = if is_whole { message.or(choice.delta) } else { choice.delta.or(message) };
         let has_message = said.is_some();
         if let Some(said) = said {
             self.hear(said, is_whole, heard, sink)?;
         }
-        self.expects_calls |= choice.finish_reason.as_deref() == Some("tool_calls");
+
         // OpenRouter reports cut-off arguments as `tool_calls`; only the native reason tells.
         for reason in [choice.finish_reason, choice.native_finish_reason].into_iter().flatten() {
             ending(&reason)?.into_iter().for_each(|ending| heard.end(ending));
@@ -161,7 +173,8 @@ impl ChatReader {
         sink: Sink,
     ) -> Result<(), Failure> {
         let fields = [("reasoning_content", said.reasoning_content), ("reasoning", said.reasoning)];
-        if let Some((field, piece)) = fields.into_iter().find_map(|(field, p)| Some((field, p?))) {
+        let given = fields.into_iter().filter_map(|(field, piece)| Some((field, piece?)));
+        if let Some((field, piece)) = given.min_by_key(|(_, piece)| piece.get() == "\"\"") {
             self.replay.reasoning_field.get_or_insert_with(|| field.into());
             sink(Delta::Reasoning(heard.reasoning.push(piece)));
         }
@@ -179,13 +192,10 @@ impl ChatReader {
         }
         let calls = said.tool_calls.filter(|calls| !calls.is_empty());
         let calls = calls.or_else(|| said.function_call.map(|function| vec![(*function).into()]));
-        for (place, mut fragment) in calls.into_iter().flatten().enumerate() {
-            if is_whole {
-                fragment.index = Some(place as i64);
-            }
-            self.calls.add(fragment)?;
+        match is_whole {
+            true => self.calls.replace(calls.unwrap_or_default()),
+            false => calls.into_iter().flatten().try_for_each(|fragment| self.calls.add(fragment)),
         }
-        Ok(())
     }
 
     fn hear_content(
@@ -217,19 +227,36 @@ impl ChatReader {
     }
 }
 
+/// Words in the finish reasons of replies that the provider gave up on.
+const BROKEN: [&str; 13] = [
+    "error",
+    "abort",
+    "cancel",
+    "timeout",
+    "fail",
+    "insufficient",
+    "malformed",
+    "unexpected",
+    "too_many",
+    "missing",
+    "repetition",
+    "pause",
+    "other",
+];
+
 fn ending(reason: &str) -> Result<Option<Ending>, Failure> {
     Ok(Some(match reason.to_ascii_lowercase().as_str() {
         "" | "null" => return Ok(None),
         "length" | "max_tokens" | "max_output_tokens" | "incomplete" => Ending::CutOff,
         "model_length" | "model_context_window_exceeded" => Ending::Overflow,
-        "safety" | "recitation" | "prohibited_content" | "sensitive" => Ending::Filtered,
+        "safety" | "recitation" | "prohibited_content" | "sensitive" | "blocklist" | "spii" => {
+            Ending::Filtered
+        }
+        "guardrail_intervened" | "image_safety" | "language" | "error_toxic" => Ending::Filtered,
         // Gemini adds its cause, as in `content_filter: SAFETY`.
         filter if filter.starts_with("content_filter") => Ending::Filtered,
         "refusal" => Ending::Refused,
-        "error" | "abort" | "network_error" | "insufficient_system_resource" => {
-            return Err(abandoned(reason));
-        }
-        other if other.contains("malformed_function_call") => return Err(abandoned(reason)),
+        other if BROKEN.iter().any(|word| other.contains(word)) => return Err(abandoned(reason)),
         _ => Ending::Clean,
     }))
 }
@@ -237,7 +264,10 @@ fn ending(reason: &str) -> Result<Option<Ending>, Failure> {
 /// Mistral and vLLM put an error's fields at the top level.
 fn is_flat_error(json: &str) -> bool {
     let value: Value = serde_json::from_str(json).unwrap_or_default();
-    value["object"] == "error" || value["type"] == "error"
+    value["object"] == "error"
+        || value["type"] == "error"
+        || value.get("detail").is_some()
+        || (value["message"].is_string() && value.get("code").is_some())
 }
 
 /// OpenRouter streams a reasoning block in pieces that share a type and an index.

@@ -29,14 +29,16 @@ pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, request: &R
         (Some(effort), Reasoning::Switch) if effort == "none" => {
             parameters.set("thinking", json!({"type": "disabled"}))
         }
+        (Some(effort), Reasoning::Switch) => {
+            parameters.set("thinking", json!({"type": "enabled"}));
+            parameters.set("reasoning_effort", effort);
+        }
         (Some(effort), _) => parameters.set("reasoning_effort", effort),
     }
     if let Some(format) = parameters.take_format(target, brief) {
         parameters.set("response_format", format);
     }
-    if dialect.asks_caching {
-        parameters.set("cache_control", json!({"type": "ephemeral"}));
-    }
+
     parameters.write(out);
     if !brief.tools.is_empty() {
         out.raw(r#","tools":["#);
@@ -49,7 +51,7 @@ pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, request: &R
     out.raw(r#","messages":["#);
     if !brief.system.is_empty() {
         out.raw(r#"{"role":"system","content":"#)
-            .system(&brief.system, dialect.asks_caching)
+            .text(&brief.system, dialect.asks_caching)
             .raw("}");
     }
 }
@@ -64,10 +66,8 @@ pub(in crate::wire) fn write_message(
         _ => false,
     };
     match message {
-        Message::User(content) => write_user(out, place.target, content, follows_tool)?,
-        Message::Note(text) => {
-            write_user(out, place.target, &Content::from(&**text), follows_tool)?
-        }
+        Message::User(content) => write_user(out, place, content, follows_tool)?,
+        Message::Note(text) => write_user(out, place, &Content::from(&**text), follows_tool)?,
         Message::Assistant(reply) => write_reply(out, place, reply),
         Message::Results(results) => write_results(out, place, results)?,
     }
@@ -76,16 +76,17 @@ pub(in crate::wire) fn write_message(
 
 fn write_user(
     out: &mut Writer,
-    target: &Target,
+    place: &Place,
     content: &Content,
     follows_tool: bool,
 ) -> Result<(), Failure> {
+    let target = place.target;
     if follows_tool && target.dialect.needs_reply_after_results {
         out.raw(r#",{"role":"assistant","content":"Noted."}"#);
     }
     out.next().raw(r#"{"role":"user","content":"#);
     if !content.has_media() {
-        out.value(&content.text()).raw("}");
+        out.text(&content.text(), place.ends_cache).raw("}");
         return Ok(());
     }
     out.raw("[");
@@ -121,7 +122,8 @@ fn write_results(out: &mut Writer, place: &Place, results: &[ToolResult]) -> Res
     let mut attached = Vec::new();
     for (result, id) in results.iter().zip(place.ids) {
         out.next().raw(r#"{"role":"tool","tool_call_id":"#).value(id);
-        out.raw(r#","content":"#).result(result).raw("}");
+        let ends_cache = place.ends_cache && place.ids.last() == Some(id);
+        out.raw(r#","content":"#).result(result, ends_cache).raw("}");
         if result.content.has_media() {
             attached.push(Part::Text(format!("Attached to the result of call {id}:")));
             attached.extend(result.content.media().cloned().map(Part::Media));
@@ -130,7 +132,7 @@ fn write_results(out: &mut Writer, place: &Place, results: &[ToolResult]) -> Res
     if attached.is_empty() {
         Ok(())
     } else {
-        write_user(out, place.target, &Content::from_iter(attached), true)
+        write_user(out, place, &Content::from_iter(attached), true)
     }
 }
 

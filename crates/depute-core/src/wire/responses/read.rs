@@ -120,9 +120,7 @@ impl Reader for ResponsesReader {
     }
 
     fn finish(mut self: Box<Self>, heard: &mut Heard, target: &Target) -> Reply {
-        if self.finished_calls < self.opened_calls && heard.ending == Some(Ending::Clean) {
-            heard.ending = None;
-        }
+        heard.expect_whole(self.finished_calls >= self.opened_calls);
         // An item's id only ties it to the reasoning before it, and means nothing to a server that
         // has stored neither.
         if !self.layout.slots.iter().any(|slot| matches!(slot, Slot::Reasoning(_))) {
@@ -247,7 +245,11 @@ impl ResponsesReader {
                     optional(item.call_id).unwrap_or_default(),
                     optional(item.name).unwrap_or_default(),
                 );
-                let call = ToolCall::parse(id, name, &streamed.unwrap_or(arguments).text);
+                let arguments = streamed.unwrap_or(arguments).text;
+                heard.expect_whole(
+                    !(arguments.is_empty() && optional(item.status) == Some("in_progress")),
+                );
+                let call = ToolCall::parse(id, name, &arguments);
                 call.add_to(&mut self.calls).then_some(Slot::Call(extras))
             }
             "reasoning" => {

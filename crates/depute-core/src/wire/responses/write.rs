@@ -74,7 +74,7 @@ pub(in crate::wire) fn write_message(out: &mut Writer, place: &Place, message: &
                     .value(id)
                     .raw(r#","output":"#);
                 if !result.content.has_media() {
-                    out.result(result).raw("}");
+                    out.result(result, false).raw("}");
                 } else {
                     let opening = if result.is_error {
                         r#"[{"type":"input_text","text":"Error:"}"#

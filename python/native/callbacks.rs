@@ -1,0 +1,246 @@
+//! Tools, rules, hooks and models whose code is in Python.
+
+use depute::{
+    Arguments, CallId, Context, ErrorKind, Failure, Live, Message, Provider, Reply, Request, RunId,
+    Stage, ToolResult, Verdict, async_trait,
+};
+use pyo3::prelude::*;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::mailbox::ask;
+use crate::messages::{Returned, Said, Turn, export, import};
+
+/// A question about some subject, with where in the run it arises.
+#[derive(Serialize)]
+struct About<'a, S> {
+    topic: &'a str,
+    context: (RunId, &'a str, u32, Option<CallId>, bool),
+    subject: S,
+}
+
+fn about<'a, S>(topic: &'a str, context: &'a Context, subject: S) -> About<'a, S> {
+    About {
+        topic,
+        context: (
+            context.run_id(),
+            context.agent(),
+            context.turn(),
+            context.call_id(),
+            context.stage().is_some_and(Stage::speaks),
+        ),
+        subject,
+    }
+}
+
+pub(crate) async fn run_tool(
+    handler: u64,
+    arguments: Arguments,
+    context: Context,
+) -> Result<ToolResult, String> {
+    ask::<Returned>(handler, about("run", &context, arguments)).await?.into_result()
+}
+
+pub(crate) async fn needs_approval(handler: u64, arguments: Arguments, context: Context) -> bool {
+    ask(handler, about("approval", &context, arguments)).await.unwrap_or(true)
+}
+
+#[derive(Serialize)]
+struct Asking<'a> {
+    system: &'a str,
+    messages: Vec<Turn>,
+    parameters: &'a Map<String, Value>,
+    tools: Vec<&'a str>,
+}
+
+impl<'a> Asking<'a> {
+    fn of(request: &'a Request) -> Self {
+        let brief = request.brief();
+        let tools = brief.tools.iter().map(|tool| &*tool.name).collect();
+        Self {
+            system: &brief.system,
+            messages: export(request.messages()),
+            parameters: &brief.parameters,
+            tools,
+        }
+    }
+}
+
+/// The fields of a request that a hook has changed.
+#[derive(Deserialize)]
+struct Changes {
+    system: Option<String>,
+    messages: Option<Vec<Turn>>,
+    parameters: Option<Map<String, Value>>,
+    tools: Option<Vec<String>>,
+}
+
+impl Changes {
+    fn apply(self, request: &mut Request) -> Result<(), String> {
+        if let Some(turns) = self.messages {
+            let messages = import(&turns)?;
+            depute_core::conversation::check_pairs(&messages)?;
+            // The model's own messages carry reasoning state, so those left alone are kept.
+            let mut old = request.messages().iter();
+            let kept = messages.iter().map(|new| match (old.next(), new) {
+                (Some(old @ Message::Assistant(_)), Message::Assistant(_))
+                    if old.text() == new.text() && old.calls() == new.calls() =>
+                {
+                    old
+                }
+                _ => new,
+            });
+            *request.messages_mut() = kept.cloned().collect();
+        }
+        let brief = request.brief_mut();
+        brief.system = self.system.unwrap_or_else(|| std::mem::take(&mut brief.system));
+        brief.parameters = self.parameters.unwrap_or_else(|| std::mem::take(&mut brief.parameters));
+        if let Some(names) = self.tools {
+            brief.tools = brief
+                .tools
+                .iter()
+                .filter(|tool| names.iter().any(|name| **name == *tool.name))
+                .cloned()
+                .collect();
+        }
+        Ok(())
+    }
+}
+
+/// What a Python hook did: nothing, a change to its subject, an answer, or a refusal.
+#[derive(Deserialize)]
+struct Decision<C, A> {
+    changed: Option<C>,
+    answer: Option<A>,
+    refuse: Option<String>,
+    retry: Option<String>,
+}
+
+/// A Python hook, and the methods that it defines.
+#[pyclass(frozen)]
+#[derive(Clone)]
+pub(crate) struct Hook {
+    handler: u64,
+    topics: Vec<String>,
+    lets_text_stream: bool,
+}
+
+#[pymethods]
+impl Hook {
+    #[new]
+    fn new(handler: u64, topics: Vec<String>, lets_text_stream: bool) -> Self {
+        Self { handler, topics, lets_text_stream }
+    }
+}
+
+impl Hook {
+    /// The hook's change and its answer, or its objection.
+    async fn consult<C: DeserializeOwned, A: DeserializeOwned, T>(
+        &self,
+        question: Option<About<'_, impl Serialize>>,
+    ) -> Result<(Option<C>, Option<A>), Verdict<T>> {
+        let Some(question) = question else { return Ok((None, None)) };
+        match ask(self.handler, question).await.map_err(Verdict::Refuse)? {
+            Decision { refuse: Some(why), .. } => Err(Verdict::Refuse(why)),
+            Decision { retry: Some(why), .. } => Err(Verdict::Retry(why)),
+            Decision { changed, answer, .. } => Ok((changed, answer)),
+        }
+    }
+
+    /// The question for a method, if the hook defines it.
+    fn about<'a, S>(
+        &self,
+        topic: &'a str,
+        context: &'a Context,
+        subject: impl FnOnce() -> S,
+    ) -> Option<About<'a, S>> {
+        self.topics.iter().any(|defined| defined == topic).then(|| about(topic, context, subject()))
+    }
+}
+
+/// Acts on a hook's change and answer, unless it has objected.
+fn verdict<D, T>(
+    decided: Result<D, Verdict<T>>,
+    act: impl FnOnce(D) -> Result<Option<T>, String>,
+) -> Verdict<T> {
+    match decided.map(act) {
+        Ok(Ok(answer)) => answer.map_or(Verdict::Continue, Verdict::Answer),
+        Ok(Err(fault)) => Verdict::Refuse(fault),
+        Err(objection) => objection,
+    }
+}
+
+#[async_trait]
+impl depute::Hook for Hook {
+    async fn before_model(&self, context: &Context, request: &mut Request) -> Verdict<Reply> {
+        let decided =
+            self.consult(self.about("before_model", context, || Asking::of(request))).await;
+        verdict(decided, |(changes, answer): (Option<Changes>, Option<Said>)| {
+            changes.map(|changes| changes.apply(request)).transpose()?;
+            Ok(answer.map(|said| said.over(Reply::default())))
+        })
+    }
+
+    async fn after_model(&self, context: &Context, reply: &mut Reply) -> Verdict<Reply> {
+        let decided = self
+            .consult::<Said, Said, _>(self.about("after_model", context, || Said::of(reply)))
+            .await;
+        verdict(decided, |(changed, answer)| {
+            Ok(answer.or(changed).map(|said| said.over(reply.clone())))
+        })
+    }
+
+    async fn before_tool(
+        &self,
+        context: &Context,
+        tool: &str,
+        arguments: &mut Arguments,
+    ) -> Verdict<ToolResult> {
+        let decided =
+            self.consult(self.about("before_tool", context, || (tool, &*arguments))).await;
+        verdict(decided, |(changed, answer): (Option<Arguments>, Option<Returned>)| {
+            if let Some(changed) = changed {
+                *arguments = Arguments::parse(changed.as_str())?;
+            }
+            answer.map(Returned::into_result).transpose()
+        })
+    }
+
+    async fn after_tool(
+        &self,
+        context: &Context,
+        tool: &str,
+        arguments: &Arguments,
+        result: &mut ToolResult,
+    ) -> Verdict<ToolResult> {
+        let question =
+            self.about("after_tool", context, || (tool, arguments, Returned::of(result)));
+        let decided = self.consult::<Returned, Returned, _>(question).await;
+        verdict(decided, |(changed, answer)| {
+            answer.or(changed).map(Returned::into_result).transpose()
+        })
+    }
+
+    fn lets_text_stream(&self) -> bool {
+        self.lets_text_stream
+    }
+}
+
+/// A model whose replies come from a Python function.
+pub(crate) struct Function {
+    pub(crate) name: String,
+    pub(crate) handler: u64,
+}
+
+#[async_trait]
+impl Provider for Function {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    async fn complete(&self, request: &Request, _: &mut Live) -> Result<Reply, Failure> {
+        let said = ask::<Said>(self.handler, Asking::of(request)).await;
+        Ok(said.map_err(|fault| Failure::new(ErrorKind::BadReply, fault))?.over(Reply::default()))
+    }
+}

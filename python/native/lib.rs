@@ -1,0 +1,87 @@
+//! `depute._native`: the engine, for the Python package alone.
+//!
+//! No Rust thread ever touches a Python object. Descriptions come in as JSON. Whatever needs Python
+//! code is posted to a mailbox, which Python empties on its own thread or event loop.
+
+mod agent;
+mod callbacks;
+mod mailbox;
+mod messages;
+mod run;
+mod runtime;
+mod settings;
+
+use std::fmt::Display;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::prelude::*;
+
+pyo3::import_exception!(depute._errors, SetupError);
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        agent::{Agent, Tool},
+        callbacks::Hook,
+        mailbox::{Mailbox, Question},
+        messages::media_url,
+        parse_yaml, read_dotenv,
+        run::{Job, Journal, Session, Stopped, start},
+        runtime::shutdown,
+        settings::{Model, Settings},
+        suggest,
+    };
+}
+
+/// YAML as JSON.
+#[pyfunction]
+fn parse_yaml(text: &str) -> PyResult<String> {
+    let options = serde_saphyr::options! { strict_booleans: true, with_snippet: false };
+    let value: serde_json::Value =
+        serde_saphyr::from_str_with_options(text, options).map_err(mistake)?;
+    Ok(value.to_string())
+}
+
+#[pyfunction]
+fn read_dotenv() -> PyResult<std::collections::HashMap<String, String>> {
+    depute::read_dotenv().map_err(mistake)
+}
+
+#[pyfunction]
+fn suggest(wrong: &str, known: Vec<String>) -> String {
+    depute_core::suggest(wrong, known.iter().map(String::as_str))
+}
+
+fn mistake(cause: impl Display) -> PyErr {
+    SetupError::new_err(cause.to_string())
+}
+
+fn read<T: serde::de::DeserializeOwned>(json: &[u8]) -> PyResult<T> {
+    serde_json::from_slice(json).map_err(|error| {
+        // A position in JSON that the user never saw would only confuse.
+        let message = error.to_string();
+        mistake(message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
+    })
+}
+
+fn seconds(value: f64) -> PyResult<std::time::Duration> {
+    std::time::Duration::try_from_secs_f64(value)
+        .map_err(|_| mistake("`timeout` must be a number of seconds above 0"))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Applies a builder's method if there is a value for it.
+trait Maybe: Sized {
+    fn maybe<T>(self, value: Option<T>, apply: impl FnOnce(Self, T) -> Self) -> Self {
+        match value {
+            Some(value) => apply(self, value),
+            None => self,
+        }
+    }
+}
+
+impl<T> Maybe for T {}

@@ -1,0 +1,264 @@
+//! Messages as Python sees them, whatever the provider: in the shape of Anthropic's.
+
+use depute::{Arguments, Content, Media, Message, Part, Reply, ToolCall, ToolResult};
+use pyo3::prelude::*;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::mistake;
+
+/// The `data:` URL of an image or a PDF.
+#[pyfunction]
+pub(crate) fn media_url(bytes: &[u8]) -> PyResult<String> {
+    Ok(Media::from_bytes(bytes).map_err(mistake)?.url().into())
+}
+
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Turn {
+    role: String,
+    content: Blocks,
+}
+
+/// A list of blocks, or a string for one of text. It is kept raw so that no number is rounded.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Blocks(Box<RawValue>);
+
+/// Leaves out the fields that a block does not have.
+macro_rules! sparse {
+    (struct $name:ident { $($field:ident: $kind:ty,)* }) => {
+        #[derive(Default, Deserialize, Serialize)]
+        struct $name {
+            r#type: String,
+            $(#[serde(skip_serializing_if = "Option::is_none")] $field: Option<$kind>,)*
+        }
+    };
+}
+
+sparse! {
+    struct Block {
+        text: String,
+        source: Source,
+        id: String,
+        name: String,
+        input: Box<RawValue>,
+        tool_use_id: String,
+        content: Blocks,
+        is_error: bool,
+    }
+}
+
+sparse! {
+    struct Source {
+        media_type: String,
+        data: String,
+        url: String,
+    }
+}
+
+impl Block {
+    fn of(kind: &str) -> Self {
+        Self { r#type: kind.into(), ..Self::default() }
+    }
+
+    fn of_part(part: &Part) -> Option<Self> {
+        let media = match part {
+            Part::Text(text) => return Some(Self { text: Some(text.clone()), ..Self::of("text") }),
+            Part::Media(media) => media,
+            _ => return None,
+        };
+        let source = match media.inline() {
+            Some((kind, data)) => Source {
+                r#type: "base64".into(),
+                media_type: Some(kind.into()),
+                data: Some(data.into()),
+                url: None,
+            },
+            None => {
+                Source { r#type: "url".into(), url: Some(media.url().into()), ..Source::default() }
+            }
+        };
+        Some(Self {
+            source: Some(source),
+            ..Self::of(if media.is_pdf() { "document" } else { "image" })
+        })
+    }
+
+    fn into_part(self) -> Result<Part, String> {
+        let url = self.source.and_then(|s| {
+            s.url.or_else(|| Some(format!("data:{};base64,{}", s.media_type?, s.data?)))
+        });
+        match (self.r#type.as_str(), self.text, url) {
+            ("text", Some(text), _) => Ok(text.into()),
+            ("image", _, Some(url)) => Ok(Media::image_url(&url).into()),
+            ("document", _, Some(url)) => Ok(Media::pdf_url(&url).into()),
+            (kind, ..) => Err(format!("a block of type `{kind}` is incomplete or out of place")),
+        }
+    }
+}
+
+impl Blocks {
+    fn new(value: &impl Serialize) -> Self {
+        Self(serde_json::value::to_raw_value(value).unwrap_or_default())
+    }
+
+    pub(crate) fn of(content: &Content) -> Self {
+        match content.media().next() {
+            None => Self::new(&content.text()),
+            Some(_) => {
+                Self::new(&content.parts().iter().filter_map(Block::of_part).collect::<Vec<_>>())
+            }
+        }
+    }
+
+    fn list(&self) -> Result<Vec<Block>, String> {
+        let json = self.0.get();
+        let text =
+            || serde_json::from_str(json).map(|text| vec![Block { text, ..Block::of("text") }]);
+        let blocks = if json.starts_with('"') { text() } else { serde_json::from_str(json) };
+        blocks.map_err(|error| format!("content must be a string or a list of blocks: {error}"))
+    }
+
+    pub(crate) fn content(&self) -> Result<Content, String> {
+        self.list()?.into_iter().map(Block::into_part).collect()
+    }
+}
+
+pub(crate) fn export(messages: &[Message]) -> Vec<Turn> {
+    let mut ids = Vec::new();
+    let turn = |(place, message): (usize, &Message)| {
+        let (role, content) = match message {
+            Message::User(content) => ("user", Blocks::of(content)),
+            Message::Note(text) => ("user", Blocks::new(text)),
+            Message::Assistant(reply) => {
+                let id = |(index, call): (usize, &ToolCall)| match call.id.as_str() {
+                    "" => format!("call_{place}_{index}"),
+                    id => id.into(),
+                };
+                ids = reply.calls.iter().enumerate().map(id).collect();
+                let text = (!reply.text.is_empty())
+                    .then(|| Block { text: Some(reply.text.clone()), ..Block::of("text") });
+                let calls = reply.calls.iter().zip(&ids).map(|(call, id)| Block {
+                    id: Some(id.clone()),
+                    name: Some(call.name.clone()),
+                    input: Some(Blocks::new(&call.arguments).0),
+                    ..Block::of("tool_use")
+                });
+                ("assistant", Blocks::new(&Vec::from_iter(text.into_iter().chain(calls))))
+            }
+            Message::Results(results) => {
+                let blocks = results.iter().zip(&ids).map(|(result, id)| Block {
+                    tool_use_id: Some(id.clone()),
+                    content: Some(Blocks::of(&result.content)),
+                    is_error: Some(result.is_error),
+                    ..Block::of("tool_result")
+                });
+                ("user", Blocks::new(&Vec::from_iter(blocks)))
+            }
+        };
+        Turn { role: role.into(), content }
+    };
+    messages.iter().enumerate().map(turn).collect()
+}
+
+pub(crate) fn import(turns: &[Turn]) -> Result<Vec<Message>, String> {
+    let mut messages = Vec::new();
+    for (index, turn) in turns.iter().enumerate() {
+        import_turn(turn, &mut messages)
+            .map_err(|fault| format!("message {}: {fault}", index + 1))?;
+    }
+    Ok(messages)
+}
+
+fn import_turn(turn: &Turn, messages: &mut Vec<Message>) -> Result<(), String> {
+    let is_about_a_call = |block: &Block| block.r#type.starts_with("tool_");
+    let blocks =
+        turn.content.list()?.into_iter().filter(|block| !block.r#type.ends_with("thinking"));
+    let (mut of_calls, said): (Vec<_>, Vec<_>) = blocks.partition(is_about_a_call);
+    let said: Content = said.into_iter().map(Block::into_part).collect::<Result<_, _>>()?;
+    match turn.role.as_str() {
+        "assistant" => {
+            let mut reply = Reply::from(said.to_string());
+            reply.calls.extend(of_calls.into_iter().map(|block| {
+                let input = block.input.as_deref().map_or("", RawValue::get);
+                ToolCall::parse(block.id.unwrap_or_default(), block.name.unwrap_or_default(), input)
+            }));
+            messages.push(Message::assistant(reply));
+        }
+        "user" => {
+            let mut results = Vec::new();
+            for call in messages.last().map_or(&[][..], Message::calls) {
+                let place =
+                    of_calls.iter().position(|block| block.tool_use_id.as_ref() == Some(&call.id));
+                let block = of_calls.remove(
+                    place.ok_or_else(|| format!("it has no result for call `{}`", call.id))?,
+                );
+                let content =
+                    block.content.map(|blocks| blocks.content()).transpose()?.unwrap_or_default();
+                results.push(ToolResult { content, is_error: block.is_error == Some(true) });
+            }
+            if !of_calls.is_empty() {
+                return Err("it has a result that answers no call".into());
+            }
+            let has_results = !results.is_empty();
+            messages.extend(has_results.then(|| Message::results(results)));
+            messages.extend((!has_results || !said.is_blank()).then(|| Message::user(said)));
+        }
+        role => return Err(format!("`role` is `{role}`; expected user or assistant")),
+    }
+    Ok(())
+}
+
+/// A reply as hooks and scripted models see it.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Said {
+    text: String,
+    calls: Vec<Called>,
+}
+
+#[derive(Deserialize, Serialize)]
+struct Called {
+    id: String,
+    name: String,
+    input: Arguments,
+}
+
+impl Said {
+    pub(crate) fn of(reply: &Reply) -> Self {
+        let call = |c: &ToolCall| Called {
+            id: c.id.clone(),
+            name: c.name.clone(),
+            input: c.arguments.clone(),
+        };
+        Self { text: reply.text.clone(), calls: reply.calls.iter().map(call).collect() }
+    }
+
+    /// Replaces what a reply says, and keeps the rest of it.
+    pub(crate) fn over(self, mut reply: Reply) -> Reply {
+        let calls = self.calls.into_iter().map(|Called { id, name, input }| {
+            // Python saw `{}` for arguments that were broken, and must not make those runnable.
+            let broken = reply.calls.iter().find(|old| {
+                old.defect.is_some() && (&old.id, &old.name, &old.arguments) == (&id, &name, &input)
+            });
+            broken.cloned().unwrap_or_else(|| ToolCall::parse(id, name, input.as_str()))
+        });
+        (reply.text, reply.calls) = (self.text, calls.collect());
+        reply
+    }
+}
+
+/// A tool's result.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Returned {
+    content: Blocks,
+    is_error: bool,
+}
+
+impl Returned {
+    pub(crate) fn of(result: &ToolResult) -> Self {
+        Self { content: Blocks::of(&result.content), is_error: result.is_error }
+    }
+
+    pub(crate) fn into_result(self) -> Result<ToolResult, String> {
+        Ok(ToolResult { content: self.content.content()?, is_error: self.is_error })
+    }
+}

@@ -1,0 +1,56 @@
+//! The thread on which all runs are driven. It starts at first use, and again after a fork.
+
+use std::sync::{Mutex, mpsc};
+use std::time::Duration;
+
+use pyo3::prelude::*;
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+
+use crate::lock;
+
+/// How long Python waits for runs to be cancelled. That takes microseconds.
+pub(crate) const GRACE: Duration = Duration::from_secs(2);
+
+struct Engine {
+    process: u32,
+    handle: Handle,
+    stop: oneshot::Sender<()>,
+    stopped: mpsc::Receiver<()>,
+}
+
+static ENGINE: Mutex<Option<Engine>> = Mutex::new(None);
+
+/// Takes the engine out. One that came with a fork has no thread, and must not be touched.
+fn take(slot: &mut Option<Engine>) -> Option<Engine> {
+    std::mem::forget(slot.take_if(|engine| engine.process != std::process::id()));
+    slot.take()
+}
+
+pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) -> std::io::Result<()> {
+    let mut slot = lock(&ENGINE);
+    let engine = take(&mut slot).map_or_else(start, Ok)?;
+    slot.insert(engine).handle.spawn(task);
+    Ok(())
+}
+
+fn start() -> std::io::Result<Engine> {
+    let runtime = Builder::new_current_thread().enable_all().build()?;
+    let (handle, (stop, told), (done, stopped)) =
+        (runtime.handle().clone(), oneshot::channel(), mpsc::channel());
+    std::thread::Builder::new().name("depute".into()).spawn(move || {
+        let _ = runtime.block_on(told);
+        runtime.shutdown_background();
+        drop(done);
+    })?;
+    Ok(Engine { process: std::process::id(), handle, stop, stopped })
+}
+
+/// Drops every run in flight, so that no command outlives the interpreter.
+#[pyfunction]
+pub(crate) fn shutdown() {
+    if let Some(Engine { stop, stopped, .. }) = take(&mut lock(&ENGINE)) {
+        drop(stop);
+        let _ = stopped.recv_timeout(GRACE);
+    }
+}

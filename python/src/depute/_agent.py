@@ -1,0 +1,392 @@
+"""Plain agents."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, Union, overload
+
+from . import _encoding, _native
+from ._errors import SetupError
+from ._events import Summary
+from ._hooks import Attached, Hook, Observer
+from ._member import INHERITED, Link, Member, Team
+from ._model import NO_SETTINGS, Layer, Model, as_model, load_dotenv
+from ._output import Output
+from ._run import Run, Setting, answers
+from ._session import HistoryTurn, MemoryJournal, Session
+from ._tool import Function, as_tool
+from ._values import Json, Media, ProviderResponse, ToolCall
+
+if TYPE_CHECKING:
+    from typing_extensions import Self, TypeVar, Unpack
+
+    T = TypeVar("T", default=str)
+else:
+    from ._values import T
+
+Path = Union[str, "os.PathLike[str]"]
+Prompt = Union[str, Media, Sequence[Union[str, Media]], Sequence[Mapping[str, Any]]]
+OnToolCall = Callable[[ToolCall], object]
+OnIteration = Callable[[int, ProviderResponse], object]
+STAGES = ("planning", "tool_calling", "final_response")
+CLIENT_KEYS = {"max_retries": "retries", "default_headers": "headers"}
+
+
+class Overrides(TypedDict, total=False):
+    """What both an agent and a run can set. A run's goes over the agent's."""
+
+    settings: Mapping[str, Any]
+    """Keys as in a team file, such as `temperature`, `max_tokens` or `reasoning_effort`."""
+    planning: Mapping[str, Any]
+    """Settings for this stage. Those of any stage, even empty, make the agent staged."""
+    tool_calling: Mapping[str, Any]
+    final_response: Mapping[str, Any]
+    max_turns: int
+    skip_planning_if_no_tools: bool
+    hooks: Iterable[Hook]
+
+
+class AgentOptions(Overrides, total=False):
+    """The keywords of `Agent`."""
+
+    name: str
+    instructions: str
+    description: str
+    """What it is for. A sub-agent needs this and a name."""
+    backstory: str
+    goal: str
+    tools: Iterable[Function | Link]
+    delegates: Iterable[Member]
+    handoffs: Iterable[Member | tuple[str, str]]
+    """Agents, or the name and description of one that is not made yet."""
+    skills: Iterable[Path]
+    parallel: int
+    """The most calls of one reply that run at once."""
+    context: Literal["none", "optional", "required"]
+    history: bool
+    trim_last_user: bool
+    task_placeholder: str
+
+
+class RunOptions(Overrides, total=False):
+    """The keywords of a run."""
+
+    model: str | Model
+    deps: object
+    """Any value, which tools and hooks get as `Context.deps`."""
+    session: Session
+    journal: MemoryJournal
+    context: str
+    mode: Literal["auto", "disable", "agent-only", "tool-only"]
+    output: Any
+    whole_replies: bool
+
+
+class Agent(Member, Generic[T]):
+    """A model with instructions and tools, some of which may be other agents.
+
+    Made with a model, it holds no conversation, so any number of users can share it. A subclass
+    that calls `set_model` instead keeps one conversation in `chat_history`. With no model at all,
+    it takes the model and settings of the agent that delegates to it.
+
+    `output` is a type or a JSON Schema for the answer.
+    """
+
+    system_description: str | None = None
+    """The instructions."""
+    chat_history: list[Json]
+    """The conversation of an agent that was set up with `set_model`. It can be assigned."""
+    _turns: list[HistoryTurn] | None
+    _loaded: Team | None = None
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        self = super().__new__(cls)
+        self.chat_history, self._turns = [], None
+        return self
+
+    @overload
+    def __init__(
+        self, model: str | Model | None = None, *, output: type[T], **options: Unpack[AgentOptions]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[str], model: str | Model | None = None, **options: Unpack[AgentOptions]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: Agent[Any],
+        model: str | Model | None = None,
+        *,
+        output: object,
+        **options: Unpack[AgentOptions],
+    ) -> None: ...
+    def __init__(
+        self,
+        model: str | Model | None = None,
+        *,
+        output: object = None,
+        **options: Unpack[AgentOptions],
+    ) -> None:
+        rest = _checked(options, AgentOptions)
+        if model is not None:
+            self._model = as_model(model)
+        if output is not None:
+            self._output = output
+        if "instructions" in rest:
+            self.system_description = rest.pop("instructions")
+        if (layer := _take_layer(rest)) is not NO_SETTINGS:
+            self._layer = layer
+        self._hooks = [*self._hooks, *map(Attached, rest.pop("hooks", ()))]
+        entries = [
+            entry if isinstance(entry, Link) else as_tool(entry) for entry in rest.pop("tools", ())
+        ]
+        entries += [_link(agent) for agent in rest.pop("delegates", ())]
+        handoffs = list(rest.pop("handoffs", ()))
+        entries += [
+            _link(agent, hands_off=True) for agent in handoffs if not isinstance(agent, tuple)
+        ]
+        by_name = [*self._spec["handoffs"], *(pair for pair in handoffs if isinstance(pair, tuple))]
+        skills = self._skills_with(rest.pop("skills", ()))
+        self._change(entries, **rest, handoffs=by_name, skills=skills)
+
+    @classmethod
+    def from_file(
+        cls, path: Path, *, model: str | None = None, tools: Iterable[Function] = ()
+    ) -> Agent[str]:
+        """The lead of a team file. Its agents may list `tools`; `model` replaces every model."""
+        load_dotenv()
+        agent: Agent[str] = Agent()
+        kept = [as_tool(tool) for tool in tools]
+        native = _native.Agent.from_file(path, model, [tool._native for tool in kept])
+        agent._loaded = Team(native, kept, {native.name(): None}, is_parallel=True)
+        agent._spec = {**agent._spec, "name": native.name()}
+        return agent
+
+    def set_model(self, provider: str, model: str, **options: Any) -> None:
+        """Choose the model. `options` are those of `Model`, and settings such as `max_tokens`."""
+        options = {CLIENT_KEYS.get(key, key): value for key, value in options.items()}
+        own = Model.__init__.__kwdefaults__ or {}
+        chosen = Model(
+            f"{provider.lower()}:{model}",
+            **{key: options.pop(key) for key in own if key in options},
+        )
+        before = self._model, self._layer
+        self._model, self._layer = (
+            chosen,
+            Layer(options, other_keys=own) if options else self._layer,
+        )
+        try:
+            self._change()
+        except SetupError:
+            self._model, self._layer = before
+            raise
+        self._turns = [] if self._turns is None else self._turns
+
+    def add_tool(self, tool: Function) -> None:
+        """Add a `Tool` or a function."""
+        self.add_tools([tool])
+
+    def add_tools(self, tools: Iterable[Function]) -> None:
+        """Add several, or none if one of them has a mistake."""
+        self._change(map(as_tool, tools))
+
+    def load_system_skill(self, path: Path) -> None:
+        """Add a skill file, a skill folder, or a folder of skills."""
+        self.load_system_skills([path])
+
+    def load_system_skills(self, paths: Iterable[Path]) -> None:
+        """Add several."""
+        self._change(skills=self._skills_with(paths))
+
+    def as_tool(
+        self, *, alias: str | None = None, description: str | None = None, approval: bool = False
+    ) -> Link:
+        """This agent for another's `tools`, under another name or description, or with approval."""
+        return _link(self, {"name": alias, "description": description, "approval": approval})
+
+    def run(
+        self,
+        prompt: Prompt,
+        max_iterations: int | None = None,
+        on_tool_call: OnToolCall | None = None,
+        on_iteration: OnIteration | None = None,
+        **options: Unpack[RunOptions],
+    ) -> T:
+        """Run to the end and return the answer. `prepare(...).result()` also has usage and cost."""
+        return (
+            self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
+            .result()
+            .output
+        )
+
+    async def arun(
+        self,
+        prompt: Prompt,
+        max_iterations: int | None = None,
+        on_tool_call: OnToolCall | None = None,
+        on_iteration: OnIteration | None = None,
+        **options: Unpack[RunOptions],
+    ) -> T:
+        """The same as `run`, without blocking the event loop."""
+        return (
+            await self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
+        ).output
+
+    def stream(
+        self,
+        prompt: Prompt,
+        max_iterations: int | None = None,
+        on_tool_call: OnToolCall | None = None,
+        on_iteration: OnIteration | None = None,
+        *,
+        nested: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> Iterator[Json]:
+        """Yield this agent's `text_delta`, `tool_call`, `tool_result` and `done` events.
+
+        With `nested`, yield every event of every agent, as iterating a `Run` does.
+        """
+        run = self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
+        with contextlib.closing(run.__iter__()) as events:
+            yield from events if nested else filter(None, map(Summary(), events))
+
+    async def astream(
+        self,
+        prompt: Prompt,
+        max_iterations: int | None = None,
+        on_tool_call: OnToolCall | None = None,
+        on_iteration: OnIteration | None = None,
+        *,
+        nested: bool = False,
+        **options: Unpack[RunOptions],
+    ) -> AsyncIterator[Json]:
+        """The same as `stream`, without blocking the event loop."""
+        events = self.prepare(
+            prompt, max_iterations, on_tool_call, on_iteration, **options
+        ).__aiter__()
+        summarise = Summary()
+        try:
+            async for event in events:
+                if shown := event if nested else summarise(event):
+                    yield shown
+        finally:
+            await events.aclose()
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        max_iterations: int | None = None,
+        on_tool_call: OnToolCall | None = None,
+        on_iteration: OnIteration | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Run[T]:
+        """Describe a run without starting it.
+
+        `prompt` is text, a list of texts and `Media`, or a list of Chat Completions messages.
+        `max_iterations` is another name for `max_turns`. `on_tool_call` returns before each of this
+        agent's tools starts, and `on_iteration` sees each of its model's replies.
+        """
+        is_messages = isinstance(prompt, list) and any(isinstance(item, Mapping) for item in prompt)
+        spec: Json = {"messages": prompt} if is_messages else {"prompt": _encoding.prompt(prompt)}
+        observers = [Observer(on_tool_call, on_iteration)] if on_tool_call or on_iteration else []
+        return self._prepare({**spec, "max_turns": max_iterations}, options, observers)
+
+    def resume(
+        self,
+        run_id: str,
+        *,
+        approve: Iterable[str] = (),
+        deny: Mapping[str, str] | None = None,
+        results: Mapping[str, Any] | None = None,
+        **options: Unpack[RunOptions],
+    ) -> Run[T]:
+        """Prepare to continue a run from its `journal`. Give `deps`, hooks and overrides again."""
+        if "journal" not in options:
+            raise SetupError("give the `journal` that the run was started with")
+        return self._prepare({"run": run_id, **answers(approve, deny, results)}, options, [])
+
+    def _prepare(self, spec: Json, options: RunOptions, observers: list[Observer]) -> Run[T]:
+        team, rest = self._team(), _checked(options, RunOptions)
+        if "model" in rest:
+            rest["settings"] = {**rest.get("settings", {}), "model": rest.pop("model")}
+        layer, session, journal = (
+            _take_layer(rest),
+            rest.pop("session", None),
+            rest.pop("journal", None),
+        )
+        hooks: list[Observer | Attached] = [*observers, *map(Attached, rest.pop("hooks", ()))]
+        output = Output(rest["output"], None) if "output" in rest else None
+        if output:
+            rest["output"] = None if "run" in spec else output.schema
+            hooks += [Attached(output)] if output.has_validators else []
+
+        def read_output(text: str, agent: str) -> Any:
+            form = output or team.outputs.get(team.native.name()) or team.outputs.get(agent)
+            return form.read(text) if form else text
+
+        setting = Setting(
+            (team, layer, hooks), rest.pop("deps", None), team.is_parallel, read_output
+        )
+        if self._turns is not None and session is None:
+            setting.around = HistoryTurn(self, self._turns).around
+        natives = [hook.native for hook in hooks]
+        attachments = (
+            layer.natives,
+            natives,
+            session and session._native,
+            journal and journal._native,
+        )
+        return Run(team.native, {**spec, **rest}, attachments, setting)
+
+    def _instructions(self) -> str | None:
+        return self.system_description
+
+    def _skills_with(self, paths: Iterable[Path]) -> list[str]:
+        return list(dict.fromkeys([*self._spec["skills"], *map(os.path.abspath, paths)]))
+
+    def _team(self, name: str | None = None) -> Team:
+        if self._loaded and (self._entries or self._spec["skills"] or self._model is not INHERITED):
+            raise SetupError("an agent from a team file cannot be changed; change the file")
+        return self._loaded or super()._team(name)
+
+
+class OrchestratorAgent(Agent[str]):
+    """A router that gives each part of a request to the specialist that fits it."""
+
+    _default_name = "orchestrator"
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        self = super().__new__(cls)
+        self._spec["orchestrator"] = True
+        return self
+
+    def add_agent(self, agent: Member, name: str, description: str | None = None) -> None:
+        """Offer a specialist as the tool `name`. It keeps its model and starts each task fresh.
+
+        With no `description`, it is known by its instructions.
+        """
+        if not isinstance(agent, Member):
+            raise SetupError(f"{agent!r} is not an agent")
+        self._change([Link(agent, name, {"description": description})])
+
+
+def _link(agent: object, options: Json | None = None, hands_off: bool = False) -> Link:
+    if not isinstance(agent, Member) or not agent._spec.get("name"):
+        raise SetupError("a delegate or a handoff must be an agent with a `name`")
+    return Link(agent, None, options or {}, hands_off)
+
+
+def _checked(options: Mapping[str, Any], known: Any) -> Json:
+    """The options that are given a value."""
+    for key in options.keys() - known.__annotations__:
+        raise SetupError(
+            f"unknown option `{key}`; {_native.suggest(key, list(known.__annotations__))}"
+        )
+    return {key: value for key, value in options.items() if value is not None}
+
+
+def _take_layer(options: Json) -> Layer:
+    levels = [options.pop(key, None) for key in ("settings", *STAGES)]
+    return Layer(*levels) if levels != [None] * 4 else NO_SETTINGS

@@ -1,0 +1,80 @@
+"""Python values as the JSON that the engine reads."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ._values import Json, Media, ProviderResponse, ToolCall, ToolResult
+
+
+def _simplify(value: object) -> Any:
+    if isinstance(value, Mapping):
+        return dict(value)
+    from pydantic_core import to_jsonable_python
+
+    return to_jsonable_python(value, fallback=str, bytes_mode="base64")
+
+
+_write = json.JSONEncoder(ensure_ascii=False, default=_simplify).encode
+
+
+def encode(value: object) -> bytes:
+    """JSON bytes. Half a surrogate pair, as in an undecodable file name, becomes `?`."""
+    return _write(value).encode("utf-8", "replace")
+
+
+def content(value: object) -> Any:
+    """What a model is shown for a value: text as it is, media as blocks, and the rest as JSON."""
+    if isinstance(value, str):
+        return value
+    parts = value if isinstance(value, (list, tuple)) else [value]
+    if any(isinstance(part, Media) for part in parts):
+        return [_block(part) for part in parts]
+    if value is None:
+        return "Done."
+    try:
+        return _write(value)
+    except TypeError:
+        # Its keys are not text.
+        return _write(_simplify([value])[0])
+
+
+def prompt(value: object) -> Any:
+    """The same for a prompt, where a list of texts is not data."""
+    return [_block(part) for part in value] if isinstance(value, (list, tuple)) else content(value)
+
+
+def _block(part: object) -> Json:
+    if not isinstance(part, Media):
+        return {"type": "text", "text": content(part)}
+    kind = "document" if part.is_pdf else "image"
+    return {"type": kind, "source": {"type": "url", "url": part.url}}
+
+
+def result(value: object) -> Json:
+    """What a tool returned, as a result."""
+    if not isinstance(value, ToolResult):
+        return {"content": content(value), "is_error": False}
+    shown = value.content
+    is_blocks = isinstance(shown, list) and any(
+        isinstance(b, dict) and "source" in b for b in shown
+    )
+    return {"content": shown if is_blocks else content(shown), "is_error": value.is_error}
+
+
+def reply(value: object) -> Json:
+    """A text, a call, a list of calls or a whole response, as a model's reply."""
+    if isinstance(value, ProviderResponse):
+        return {"text": value.text, "calls": [vars(call) for call in value.tool_calls]}
+    calls = value if isinstance(value, list) else [value]
+    if calls and all(isinstance(call, ToolCall) for call in calls):
+        return {"text": "", "calls": [vars(call) for call in calls]}
+    return {"text": value if isinstance(value, str) else _write(value), "calls": []}
+
+
+def response(said: Json) -> ProviderResponse:
+    """A model's reply, from the engine's form."""
+    calls = [ToolCall(**call) for call in said["calls"]]
+    return ProviderResponse(said["text"], calls, "tool_use" if calls else "end_turn")

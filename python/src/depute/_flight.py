@@ -1,0 +1,177 @@
+"""Running the Python code that a run asks for: on the caller's thread or loop where it can be."""
+
+from __future__ import annotations
+
+import abc
+import atexit
+import contextvars
+import itertools
+import json
+import threading
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from . import _native
+from ._encoding import encode
+
+if TYPE_CHECKING:
+    import asyncio
+    import concurrent.futures
+
+GRACE_SECONDS = 2
+
+atexit.register(_native.shutdown)
+
+
+class Work(NamedTuple):
+    """How to answer one question."""
+
+    start: Callable[[], Any]
+    """Calls the user's code, which may return an awaitable."""
+    finish: Callable[[Any], object]
+    """Makes the answer from what that code returned."""
+    recover: Callable[[Exception], object] | None = None
+    """Makes the answer from what it raised. An exception that this leaves ends the run."""
+    may_block: bool = False
+
+
+class Handler(abc.ABC):
+    """A Python object that the engine knows by number. Whoever uses it must keep it alive."""
+
+    _numbers = itertools.count()
+    _known: weakref.WeakValueDictionary[int, Handler] = weakref.WeakValueDictionary()
+
+    def _register(self) -> int:
+        number = next(Handler._numbers)
+        Handler._known[number] = self
+        return number
+
+    @abc.abstractmethod
+    def _work(self, question: Any, flight: Flight) -> Work: ...
+
+
+class Flight:
+    """The Python side of one run while it is under way."""
+
+    def __init__(
+        self,
+        deps: object,
+        tool_errors: dict[str, Exception],
+        loop: asyncio.AbstractEventLoop | None,
+        uses_threads: bool,
+    ) -> None:
+        self.deps = deps
+        self.tool_errors = tool_errors
+        self.fatal: BaseException | None = None
+        self.job: _native.Job | None = None
+        self.tasks: dict[int, asyncio.Future[None] | concurrent.futures.Future[None]] = {}
+        self._loop = loop
+        self._thread = threading.get_ident() if loop else None
+        self._uses_threads = uses_threads
+        self._helper: threading.Thread | None = None
+        self._lock = threading.Lock()
+
+    def handle(self, letter: _native.Question | int) -> None:
+        """Start on a question, or give up the one with this id."""
+        if isinstance(letter, int):
+            if task := self.tasks.get(letter):
+                task.cancel()
+            return
+        try:
+            work = Handler._known[letter.handler]._work(json.loads(letter.json), self)
+        except BaseException as error:
+            return self._abort(error)
+        if work.may_block and self._uses_threads:
+            # A pool would cap a crowd, and would hold up the interpreter's exit.
+            arguments = (self._perform, letter, work)
+            threading.Thread(
+                target=contextvars.copy_context().run, args=arguments, daemon=True
+            ).start()
+        else:
+            self._perform(letter, work)
+
+    def close(self) -> None:
+        """Cancel whatever is still under way."""
+        if self.job:
+            self.job.cancel()
+        if self._loop and not self._loop.is_closed():
+            for task in list(self.tasks.values()):
+                task.cancel()
+            if self._helper:
+                self._loop.call_soon_threadsafe(self._loop.stop)
+                self._helper.join(GRACE_SECONDS)
+
+    def _perform(self, question: _native.Question, work: Work) -> None:
+        if not question.is_open():
+            return
+        try:
+            value = work.start()
+            if hasattr(type(value), "__await__"):
+                self._schedule(question, work, value)
+            else:
+                question.answer(encode(work.finish(value)))
+        except BaseException as error:
+            self._fail(question, work, error)
+
+    def _schedule(self, question: _native.Question, work: Work, pending: Awaitable[Any]) -> None:
+        import asyncio
+
+        has_begun = False
+
+        async def conclude() -> None:
+            nonlocal has_begun
+            has_begun = True
+            try:
+                question.answer(encode(work.finish(await pending)))
+            except asyncio.CancelledError:
+                if question.is_open():
+                    self._fail(question, work, RuntimeError("it was cancelled"))
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                self._fail(question, work, error)
+
+        def forget(_: object) -> None:
+            self.tasks.pop(question.id, None)
+            if not has_begun and asyncio.iscoroutine(pending):
+                pending.close()
+
+        with self._lock:
+            loop = self._loop = self._loop or self._start_helper()
+        task: asyncio.Future[None] | concurrent.futures.Future[None]
+        if threading.get_ident() == self._thread:
+            task = loop.create_task(conclude())
+        else:
+            task = asyncio.run_coroutine_threadsafe(conclude(), loop)
+        self.tasks[question.id] = task
+        task.add_done_callback(forget)
+
+    def _start_helper(self) -> asyncio.AbstractEventLoop:
+        """A loop for a sync run's async tools. The caller's own, if it has one, is blocked."""
+        import asyncio
+
+        def serve() -> None:
+            loop.run_forever()
+            if tasks := asyncio.all_tasks(loop):
+                for task in tasks:
+                    task.cancel()
+                loop.run_until_complete(asyncio.wait(tasks))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            loop.close()
+
+        loop = asyncio.new_event_loop()
+        self._helper = threading.Thread(target=serve, daemon=True)
+        self._helper.start()
+        return loop
+
+    def _fail(self, question: _native.Question, work: Work, error: BaseException) -> None:
+        if work.recover and isinstance(error, Exception) and (answer := work.recover(error)):
+            question.answer(encode(answer))
+        else:
+            self._abort(error)
+
+    def _abort(self, error: BaseException) -> None:
+        self.fatal = self.fatal or error
+        if self.job:
+            self.job.cancel()

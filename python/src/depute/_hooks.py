@@ -1,0 +1,128 @@
+"""Hooks and observers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from . import _encoding, _native
+from ._flight import Flight, Handler, Work
+from ._values import Context, Json, ModelRequest, ProviderResponse, ToolCall, ToolResult
+
+TOPICS = ("before_model", "after_model", "before_tool", "after_tool")
+
+
+class Refuse(Exception):
+    """Raise it in a hook. A tool call gets the reason as an error; a model call ends the run."""
+
+
+class Retry(Exception):
+    """Raise it in `after_model`. The model is told why and asked again, up to three times."""
+
+
+class Hook:
+    """Stands around each model call and tool call of an agent, and of all agents below it.
+
+    Override any method, as a plain or an async one. It may change its last argument in place,
+    return something other than None as the reply or the result, or raise `Refuse`. Any other
+    exception ends the run and reaches its caller.
+    """
+
+    lets_text_stream = False
+    """Text is held back until `after_model` has passed it, if that is overridden. Set this if it
+    never changes or refuses a reply."""
+
+    def before_model(self, context: Context[Any], request: ModelRequest) -> Any:
+        """Before a request is sent. A change holds for that request alone."""
+
+    def after_model(self, context: Context[Any], reply: ProviderResponse) -> Any:
+        """After a reply has ended, and before it is logged, shown or acted on."""
+
+    def before_tool(self, context: Context[Any], call: ToolCall) -> Any:
+        """After validation and before any approval. `call.input` may be changed."""
+
+    def after_tool(self, context: Context[Any], call: ToolCall, result: ToolResult) -> Any:
+        """Before the model sees a result."""
+
+
+class Attached(Handler):
+    """A hook as the engine knows it."""
+
+    def __init__(self, hook: Hook) -> None:
+        self.hook = hook
+        topics = [
+            name
+            for name in TOPICS
+            if getattr(getattr(hook, name), "__func__", None) is not getattr(Hook, name)
+        ]
+        self.native = _native.Hook(
+            self._register(), topics, hook.lets_text_stream or "after_model" not in topics
+        )
+
+    def _work(self, question: Any, flight: Flight) -> Work:
+        topic, subject = question["topic"], question["subject"]
+        context = Context(flight.deps, *question["context"])
+        given: list[Any]
+        if topic == "before_model":
+            given = [ModelRequest(**subject)]
+        elif topic == "after_model":
+            given = [_encoding.response(subject)]
+        else:
+            given = [
+                ToolCall(context.call_id or "", *subject[:2]),
+                *(ToolResult(**r) for r in subject[2:]),
+            ]
+        before = copy.deepcopy(given[-1])
+        as_answer = _encoding.reply if topic.endswith("model") else _encoding.result
+
+        def finish(returned: object) -> Json:
+            # Returning the thing that was changed is natural, and is not an answer.
+            is_answer = returned is not None and returned is not given[-1]
+            changed = None if given[-1] == before else _change(given[-1], before)
+            return {"changed": changed, "answer": as_answer(returned) if is_answer else None}
+
+        return Work(lambda: getattr(self.hook, topic)(context, *given), finish, _objection)
+
+
+def _change(now: object, before: object) -> object:
+    if isinstance(now, ModelRequest):
+        return {key: value for key, value in vars(now).items() if value != vars(before)[key]}
+    if isinstance(now, ToolCall):
+        return now.input
+    return _encoding.result(now) if isinstance(now, ToolResult) else _encoding.reply(now)
+
+
+def _objection(error: Exception) -> Json | None:
+    if isinstance(error, (Refuse, Retry)):
+        return {"retry" if isinstance(error, Retry) else "refuse": str(error)}
+    return None
+
+
+class Observer(Handler):
+    """Calls `on_tool_call` and `on_iteration` for the agent that was called."""
+
+    def __init__(
+        self,
+        on_tool_call: Callable[[ToolCall], object] | None,
+        on_iteration: Callable[[int, ProviderResponse], object] | None,
+    ) -> None:
+        self._callbacks: dict[str, Any] = {"before_tool": on_tool_call, "after_model": on_iteration}
+        topics = [topic for topic, callback in self._callbacks.items() if callback]
+        self.native = _native.Hook(self._register(), topics, True)
+
+    def _work(self, question: Any, flight: Flight) -> Work:
+        topic, subject, context = (
+            question["topic"],
+            question["subject"],
+            Context(None, *question["context"]),
+        )
+
+        def observe() -> object:
+            if "/" in context.agent:
+                return None
+            if topic == "before_tool":
+                return self._callbacks[topic](ToolCall(context.call_id or "", *subject))
+            return self._callbacks[topic](context.turn, _encoding.response(subject))
+
+        return Work(observe, lambda _: {})

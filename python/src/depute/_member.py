@@ -1,0 +1,147 @@
+"""What every kind of agent shares: a description that may change, and the team built from it."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Union
+
+from . import _native
+from ._encoding import encode
+from ._errors import SetupError
+from ._hooks import Attached
+from ._model import NO_SETTINGS, Layer, Model, load_dotenv
+from ._output import Output
+from ._tool import Tool, definitions
+from ._values import Json
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+INHERITED = Model()
+_building = threading.RLock()
+
+
+def _replace_lock() -> None:
+    global _building
+    _building = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_replace_lock)
+
+
+@dataclass(frozen=True)
+class Link:
+    """Another agent as a tool. `Agent.as_tool` makes one."""
+
+    member: Member
+    name: str | None = None
+    """The name that it goes by in this team, if not its own."""
+    options: Json = field(default_factory=dict)
+    hands_off: bool = False
+
+
+Entry = Union[Tool, Link]
+
+
+@dataclass(eq=False)
+class Team:
+    """An agent as the engine has it, and the Python objects that this refers to."""
+
+    native: _native.Agent
+    keeps_alive: object
+    outputs: dict[str, Output | None]
+    """The form of each agent's answer, by name."""
+    is_parallel: bool
+
+
+class Member:
+    """The base of all agents."""
+
+    _default_name = "agent"
+    _spec: Json
+    _model: Model
+    _layer: Layer
+    _entries: list[Entry]
+    _hooks: list[Attached]
+    _output: Any
+    _built: dict[str | None, tuple[object, Team]]
+
+    def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
+        # Not in `__init__`, which a subclass may call late, twice or never.
+        self = super().__new__(cls)
+        self._spec, self._entries, self._hooks = {"skills": [], "handoffs": []}, [], []
+        self._model, self._layer, self._output, self._built = INHERITED, NO_SETTINGS, None, {}
+        return self
+
+    def list_tools(self) -> list[Json]:
+        """Its tools and sub-agents as the model is offered them, in Chat Completions' format."""
+        return [definitions(tool)[0] for tool in self._team().native.tools()]
+
+    def _change(self, entries: Iterable[Entry] = (), **spec: Any) -> None:
+        """Add entries and set fields: all of them, or none if the result has a mistake."""
+        entries = list(entries)
+        for link in entries:
+            if isinstance(link, Link) and any(member is self for member in link.member._below()):
+                raise SetupError("that would make a cycle: an agent cannot be below itself")
+        with _building:
+            before = self._entries, self._spec
+            self._entries, self._spec = [*self._entries, *entries], {**self._spec, **spec}
+            try:
+                self._team()
+            except BaseException:
+                self._entries, self._spec = before
+                raise
+
+    def _below(self) -> Iterator[Member]:
+        yield self
+        for link in self._entries:
+            if isinstance(link, Link):
+                yield from link.member._below()
+
+    def _instructions(self) -> str | None:
+        return None
+
+    def _team(self, name: str | None = None) -> Team:
+        """The team that it leads, built again if anything in it has changed."""
+        with _building:
+            below = [
+                link.member._team(link.name) for link in self._entries if isinstance(link, Link)
+            ]
+            parts = (self._spec, self._model, self._layer, self._entries, self._hooks, self._output)
+            state = (parts, self._instructions(), below)
+            known = self._built.get(name)
+            if known is None or known[0] != state:
+                known = self._built[name] = (state, self._build(name, self._entries, below))
+            return known[1]
+
+    def _build(self, name: str | None, entries: list[Entry], below: list[Team]) -> Team:
+        load_dotenv()
+        outputs = {agent: output for team in below for agent, output in team.outputs.items()}
+        name = name or self._spec.get("name")
+        if name is None:
+            name = self._default_name
+            while name in outputs:
+                name += "_"
+        output = outputs[name] = None if self._output is None else Output(self._output, name)
+        hooks = [*self._hooks, *([Attached(output)] if output and output.has_validators else [])]
+        teams = iter(below)
+        tools = [
+            next(teams).native.as_tool(encode(entry.options), entry.hands_off)
+            if isinstance(entry, Link)
+            else entry._native
+            for entry in entries
+        ]
+        spec = {
+            **self._spec,
+            "name": name,
+            "instructions": self._instructions(),
+            "output": output and output.schema,
+        }
+        native = _native.Agent(
+            encode(spec), self._model._native, self._layer.natives, tools, [h.native for h in hooks]
+        )
+        is_parallel = self._spec.get("parallel", 1) > 1 or any(team.is_parallel for team in below)
+        return Team(native, (self._model, self._layer, entries, hooks, below), outputs, is_parallel)

@@ -1,0 +1,117 @@
+"""Models and settings."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from . import _encoding, _native
+from ._flight import Flight, Handler, Work
+from ._values import ModelRequest
+
+
+class Model:
+    """A model named `PROVIDER:NAME`, or `local`. Where nothing else is set, the string will do.
+
+    The key and the base URL come from the provider's usual variables unless they are given here.
+    `timeout` is seconds of silence, and `price` has `input` and `output` in US dollars a million
+    tokens. The two limits are shared by all runs and agents that use this object.
+    """
+
+    _native: _native.Model
+
+    def __init__(
+        self,
+        name: str = "",
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        api_key_env: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        dialect: Mapping[str, Any] | None = None,
+        timeout: float | None = None,
+        retries: int | None = None,
+        price: Mapping[str, float] | None = None,
+        fallbacks: Iterable[str | Model] = (),
+        max_concurrent: int | None = None,
+        requests_per_minute: int | None = None,
+    ) -> None:
+        spec = {
+            "name": name,
+            "base_url": base_url,
+            "api_key": api_key,
+            "api_key_env": api_key_env,
+            "headers": headers,
+            "extra_body": extra_body,
+            "dialect": dialect,
+            "timeout": timeout,
+            "retries": retries,
+            "price": price,
+            "max_concurrent": max_concurrent,
+            "requests_per_minute": requests_per_minute,
+        }
+        self._fallbacks = [as_model(other) for other in fallbacks]
+        self._native = _native.Model(
+            _encoding.encode(spec), [other._native for other in self._fallbacks]
+        )
+
+    @staticmethod
+    def from_function(function: Callable[[ModelRequest], Any], name: str = "function") -> Model:
+        """A model whose replies come from a plain or an async function of the request.
+
+        It returns text, a `ToolCall`, a list of them, or a `ProviderResponse`.
+        """
+        return FunctionModel(function, name)
+
+    def __repr__(self) -> str:
+        return f"Model({str(self._native)!r})"
+
+
+class FunctionModel(Model, Handler):
+    def __init__(self, function: Callable[[ModelRequest], Any], name: str) -> None:
+        self._function = function
+        self._native = _native.Model(
+            _encoding.encode({"name": name, "handler": self._register()}), []
+        )
+
+    def _work(self, question: Any, flight: Flight) -> Work:
+        return Work(lambda: self._function(ModelRequest(**question)), _encoding.reply)
+
+
+def as_model(model: str | Model | None) -> Model:
+    return model if isinstance(model, Model) else Model(model or "")
+
+
+class Layer:
+    """Settings for all stages, then for planning, tool calling and the final response."""
+
+    def __init__(self, *levels: Mapping[str, Any] | None, other_keys: Iterable[str] = ()) -> None:
+        self._models: list[Model] = []
+        known = ["model", *other_keys]
+        self.natives = [
+            None if level is None else self._read(dict(level), known) for level in levels
+        ]
+        self.natives += [None] * (4 - len(levels))
+
+    def _read(self, level: dict[str, Any], other_keys: list[str]) -> _native.Settings:
+        model = level.pop("model", None)
+        if model is not None:
+            self._models.append(model := as_model(model))
+        return _native.Settings(_encoding.encode(level), model and model._native, other_keys)
+
+
+NO_SETTINGS = Layer()
+
+
+def load_dotenv() -> None:
+    """Set the variables of `./.env` that are not set already, once for each folder."""
+    _load_dotenv(os.getcwd())
+
+
+@functools.cache
+def _load_dotenv(folder: str) -> None:
+    for name, value in _native.read_dotenv().items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,88 @@
+"""Conversations and logs that last longer than a run."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import threading
+from collections.abc import Generator, Iterable
+from typing import Any
+
+from . import _native
+from ._encoding import encode
+from ._values import Json
+
+
+class Session:
+    """One user's conversation. Pass it to each of that user's runs.
+
+    With a `window`, it remembers about that many messages, and never splits a call from its result.
+    With `text_only`, it remembers prompts and answers alone.
+    """
+
+    def __init__(
+        self, messages: Iterable[Json] = (), *, window: int | None = None, text_only: bool = False
+    ) -> None:
+        self._native = _native.Session(window, text_only)
+        if messages:
+            self.messages = list(messages)
+
+    @property
+    def messages(self) -> list[Json]:
+        """A copy of what the next run will see, in the shape of Anthropic's messages."""
+        messages: list[Json] = json.loads(self._native.messages(0))
+        return messages
+
+    @messages.setter
+    def messages(self, messages: list[Json]) -> None:
+        self._native.set_messages(encode(messages))
+
+    def clear(self) -> None:
+        """Forget everything."""
+        self.messages = []
+
+
+class MemoryJournal:
+    """Keeps the logs of runs, so that `Agent.resume` can continue one by its id."""
+
+    def __init__(self) -> None:
+        self._native = _native.Journal()
+
+
+class HistoryTurn:
+    """One run's share in an agent's `chat_history`.
+
+    Runs that overlap belong to different users, so none of them adds to the history.
+    """
+
+    # A generator that is collected may leave its turn while this thread holds the lock.
+    _lock = threading.RLock()
+
+    def __init__(self, agent: Any, under_way: list[HistoryTurn]) -> None:
+        self._agent, self._under_way = agent, under_way
+        self._session: Session | None = None
+        self._start = 0
+        self._added: list[Json] = []
+        self._is_alone = True
+
+    @contextlib.contextmanager
+    def around(self) -> Generator[_native.Session, None, None]:
+        with self._lock:
+            if self._session is None:
+                self._session = Session(
+                    [m for m in self._agent.chat_history if m.get("role") != "system"]
+                )
+                self._start = self._session._native.size()
+            self._under_way.append(self)
+            if len(self._under_way) > 1:
+                self._under_way[0]._is_alone = self._is_alone = False
+        try:
+            yield self._session._native
+        finally:
+            with self._lock:
+                self._under_way.remove(self)
+                if self._is_alone:
+                    # A resumed run replaces what it had added when it stopped.
+                    stale, history = set(map(id, self._added)), self._agent.chat_history
+                    self._added = json.loads(self._session._native.messages(self._start))
+                    history[:] = [m for m in history if id(m) not in stale] + self._added

@@ -1,0 +1,215 @@
+"""Tools."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, TypedDict, Union, overload
+
+from . import _encoding, _native
+from ._errors import SetupError
+from ._flight import Flight, Handler, Work
+from ._signature import Signature
+from ._values import Context, Json, ToolResult
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+Function = Callable[..., Any]
+Approval = Union[bool, Callable[[Json], Any]]
+
+
+class ToolOptions(TypedDict, total=False):
+    """How a tool is run."""
+
+    approval: Approval
+    """True makes each call wait for a person. A function of the arguments picks which do."""
+    idempotent: bool
+    """Running a call twice is harmless, so one that was interrupted runs again."""
+    timeout: float
+    """Seconds that a call may take; 120 by default."""
+    strict: bool
+    """The schema's properties must be exactly the function's parameters."""
+
+
+class Tool(Handler):
+    """Something that a model can call. Calling it directly calls its function.
+
+    `handler` gets the arguments by keyword, as the types that it declares. With no handler, a call
+    pauses the run until its result is supplied.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        description: str | None = None,
+        parameters: Mapping[str, Any] | None = None,
+        handler: Function | None = None,
+        **options: Unpack[ToolOptions],
+    ) -> None:
+        for key in options.keys() - ToolOptions.__annotations__:
+            fix = _native.suggest(key, list(ToolOptions.__annotations__))
+            raise SetupError(f"tool `{name}`: unknown option `{key}`; {fix}")
+        self.handler, self._options = handler, options
+        self._given = (description, parameters)
+        self._is_named = True
+        try:
+            self._signature = signature = (
+                Signature(handler, parameters is not None) if handler else None
+            )
+        except SetupError as error:
+            raise SetupError(f"tool `{name}`: {error}") from error
+        if parameters is None:
+            parameters = signature.schema() if signature else {"type": "object", "properties": {}}
+        self.name = name
+        self.description = description or (signature.doc.description if signature else "")
+        self.parameters = dict(parameters)
+
+        number, approval = self._register(), options.get("approval", False)
+        spec = {
+            **options,
+            "name": name,
+            "description": self.description,
+            "parameters": self.parameters,
+            "handler": number if handler else None,
+            "approval": not callable(approval) and bool(approval),
+            "rule": number if callable(approval) else None,
+            "signature": signature.required() if signature and not signature.takes_any else None,
+        }
+        self._native = _native.Tool(_encoding.encode(spec))
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if self.handler is None:
+            raise SetupError(f"tool `{self.name}` has no handler")
+        return self.handler(*arguments, **keywords)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Tool:
+        """A decorated method is a tool of each instance."""
+        bind = getattr(self.handler, "__get__", None)
+        if instance is None or bind is None:
+            return self
+        return make_tool(self, handler=bind(instance, owner))
+
+    def __repr__(self) -> str:
+        return f"Tool({self.name!r})"
+
+    def run(self, arguments: Mapping[str, Any], deps: object = None) -> Any:
+        """Validate the arguments, call the handler, and return what it returns."""
+        if fault := self._native.fault(_encoding.encode(arguments).decode()):
+            raise SetupError(f"invalid arguments for `{self.name}`: {fault}")
+        if self._signature is None:
+            return self()
+        return self._signature.bind(
+            dict(arguments), lambda: Context(deps, "", "", 0, None, False)
+        )()
+
+    def to_openai_chat(self) -> Json:
+        """Its definition for Chat Completions."""
+        return definitions(self._native)[0]
+
+    def to_openai(self) -> Json:
+        """Its definition for OpenAI's Responses."""
+        return definitions(self._native)[1]
+
+    def to_anthropic(self) -> Json:
+        """Its definition for Anthropic's Messages."""
+        return definitions(self._native)[2]
+
+    def _work(self, question: Any, flight: Flight) -> Work:
+        arguments, place = question["subject"], question["context"]
+        signature, rule = self._signature, self._options.get("approval")
+
+        def note(error: Exception) -> Json:
+            flight.tool_errors[place[3]] = error
+            return _encoding.result(ToolResult(f"{type(error).__name__}: {error}", is_error=True))
+
+        if question["topic"] == "approval" and callable(rule):
+            return Work(lambda: rule(arguments), bool, lambda error: bool(note(error)))
+        assert signature
+        return Work(
+            lambda: signature.bind(arguments, lambda: Context(flight.deps, *place))(),
+            _encoding.result,
+            note,
+            may_block=not signature.is_async,
+        )
+
+
+def definitions(native: _native.Tool) -> list[Json]:
+    found: list[Json] = json.loads(native.definitions())
+    return found
+
+
+def make_tool(
+    source: Function,
+    name: str | None = None,
+    description: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    handler: Function | None = None,
+    **options: Unpack[ToolOptions],
+) -> Tool:
+    """A tool from a function or another tool. What is given here goes over what that has."""
+    if not callable(source):
+        raise SetupError(f"{source!r} is neither a function nor a Tool")
+    described, parameters, is_named = None, None, name is not None
+    if isinstance(source, Tool):
+        (described, parameters), options = source._given, {**source._options, **options}
+        name, handler, is_named = (
+            name or source.name,
+            handler or source.handler,
+            is_named or source._is_named,
+        )
+    else:
+        name, handler = (
+            name or getattr(getattr(source, "func", source), "__name__", type(source).__name__),
+            source,
+        )
+    if schema is not None:
+        # Either a JSON Schema, or a definition that holds one.
+        definition = schema.get("function", schema)
+        described = definition.get("description") or described
+        parameters = definition.get(
+            "parameters", definition if "type" in definition else parameters
+        )
+    made = Tool(str(name), description or described, parameters, handler, **options)
+    made._is_named = is_named
+    if handler:
+        functools.update_wrapper(made, handler, updated=())
+    return made
+
+
+def as_tool(source: Function) -> Tool:
+    return source if isinstance(source, Tool) else make_tool(source)
+
+
+@overload
+def tool(function: Function, /) -> Tool: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    alias: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    **options: Unpack[ToolOptions],
+) -> Callable[[Function], Tool]: ...
+def tool(
+    function: Function | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    alias: str | None = None,
+    schema: Mapping[str, Any] | None = None,
+    **options: Unpack[ToolOptions],
+) -> Tool | Callable[[Function], Tool]:
+    """Make a function a tool. It stays callable.
+
+    The schema is `schema`, else a YAML block in the docstring, else the docstring's `Args:` and the
+    type hints. `alias` and `name` both rename the tool.
+    """
+
+    def decorate(function: Function) -> Tool:
+        return make_tool(function, alias or name, description, schema, **options)
+
+    return decorate if function is None else decorate(function)

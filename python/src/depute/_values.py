@@ -1,0 +1,132 @@
+"""Plain values that pass between a program and the engine."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from . import _native
+
+T = TypeVar("T")
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Tokens spent, and their cost in US dollars. The cost is None if any price is unknown."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cache_read_tokens: int = 0
+    cache_write_tokens: int = 0
+    reasoning_tokens: int = 0
+    cost: float | None = 0.0
+
+
+@dataclass
+class ToolCall:
+    """A model's request for a tool."""
+
+    id: str
+    name: str
+    input: Json
+
+
+@dataclass
+class ToolResult:
+    """What a call came to: text, or a list of content blocks if it holds media."""
+
+    content: Any
+    is_error: bool = False
+
+
+@dataclass
+class ProviderResponse:
+    """A model's reply. `stop_reason` is `tool_use` or `end_turn`."""
+
+    text: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_reason: str = "end_turn"
+
+
+@dataclass
+class ModelRequest:
+    """What a model is about to be asked. `messages` has Anthropic's shape, and `tools` names."""
+
+    system: str
+    messages: list[Json]
+    parameters: Json
+    tools: list[str]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """A call that waits. `reason` is `approval`, `caller` or `in_doubt`."""
+
+    id: str
+    agent: str
+    name: str
+    arguments: Json
+    reason: str
+
+
+@dataclass(frozen=True)
+class Context(Generic[T]):
+    """Where a tool or a hook is called. A tool gets it through a parameter of this type."""
+
+    deps: T
+    """What the run was given as `deps`."""
+    run_id: str
+    agent: str
+    """The agent's path, such as `desk/billing`."""
+    turn: int
+    call_id: str | None
+    """The tool call in hand. It is unique across runs, so it serves as an idempotency key."""
+    speaks: bool
+    """Whether this is a model call whose text is for the user, and not a plan."""
+
+
+@dataclass(frozen=True)
+class Result(Generic[T]):
+    """A finished run."""
+
+    output: T
+    """The answer, as the output type if there is one."""
+    text: str
+    run_id: str
+    agent: str
+    """The agent that answered, which after a handoff is not the one that was called."""
+    usage: Usage
+    usage_by_agent: Mapping[str, Usage]
+    tool_errors: Mapping[str, Exception]
+    """What tools raised along the way, by call id, with their tracebacks."""
+    _stopped: _native.Stopped = field(repr=False, compare=False)
+
+    @property
+    def messages(self) -> list[Json]:
+        """The input, the lead's calls and their results, and the answer."""
+        messages: list[Json] = json.loads(self._stopped.messages())
+        return messages
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or a PDF, for a prompt or a tool's result. The provider fetches a web URL."""
+
+    url: str = field(repr=False)
+    is_pdf: bool = False
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Media:
+        """A PNG, JPEG, GIF or WebP image, or a PDF."""
+        url = _native.media_url(data)
+        return cls(url, url.startswith("data:application/pdf"))
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> Media:
+        """The same, from a file."""
+        with open(path, "rb") as file:
+            return cls.from_bytes(file.read())
