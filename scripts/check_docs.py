@@ -1,7 +1,7 @@
 """Run every example in the docs.
 
-A `sh` block is run, with each provider pointed at a server on loopback. A `rust`, `yaml` or
-`markdown` block must be an excerpt of a file in examples/, and all of those are run.
+A `sh` block is run, with each provider pointed at a server on loopback. Any other block of
+code must be an excerpt of a file in examples/, and all of those are run.
 The README's first command downloads the embedded model.
 """
 
@@ -42,7 +42,9 @@ def unindented(text: str) -> str:
 
 def find_commands() -> list[str]:
     """Check the excerpts, and return the commands to run."""
-    files = [path for path in (ROOT / "examples").rglob("*") if path.is_file()]
+    files = [
+        path for path in (ROOT / "examples").rglob("*") if path.is_file() and path.suffix != ".pyc"
+    ]
     sources = [unindented(path.read_text(encoding="utf-8")) for path in files]
     commands = []
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
@@ -53,6 +55,9 @@ def find_commands() -> list[str]:
                 sys.exit(f"{page.name} has a block that is in no file in examples/:\n{block}")
     programs = [path.stem for path in files if path.suffix == ".rs"]
     commands += [f"cargo run --quiet --example {name}" for name in sorted(programs)]
+    commands += [
+        f"target/python/bin/python {path}" for path in sorted(ROOT.glob("examples/python/*.py"))
+    ]
     # CI runs the tests as a step of their own.
     return [command for command in dict.fromkeys(commands) if command != "scripts/test"]
 
