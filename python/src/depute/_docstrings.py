@@ -8,11 +8,13 @@ import textwrap
 from typing import NamedTuple
 
 from . import _native
+from ._errors import SetupError
 from ._values import Json
 
 # People paste fences of U+02CB from rendered manuals.
 YAML_BLOCK = re.compile(r"^[ \t]*[`ˋ]{3} *ya?ml *\n(.*?)^[ \t]*[`ˋ]{3}", re.MULTILINE | re.DOTALL)
 SECTION = re.compile(r"^\s*(Args:|Arguments:|Parameters|Params:|:param )", re.MULTILINE)
+NULLABLE = re.compile(r"(?:typing\.)?Optional\[(.+)\]|(.+)\| *None")
 TYPES = {
     **dict.fromkeys(("str", "string"), "string"),
     **dict.fromkeys(("int", "integer"), "integer"),
@@ -33,7 +35,13 @@ class Docstring(NamedTuple):
 
 def read(text: str) -> Docstring:
     for block in YAML_BLOCK.finditer(text):
-        written = json.loads(_native.parse_yaml(textwrap.dedent(block[1])))
+        try:
+            written = json.loads(_native.parse_yaml(textwrap.dedent(block[1])))
+        except SetupError as error:
+            text = text.replace(block[0], "")
+            if SECTION.search(text):
+                continue
+            raise SetupError(f"the YAML in its docstring is not valid: {error}") from error
         if isinstance(written, dict) and "parameters" in written:
             prose = text.replace(block[0], "").strip()
             return Docstring(written.get("description") or prose, written["parameters"], {})
@@ -56,6 +64,9 @@ def read(text: str) -> Docstring:
 
 
 def _schema(name: str) -> Json:
+    if nullable := NULLABLE.fullmatch(name.strip()):
+        schema = _schema(nullable[1] or nullable[2])
+        return {**schema, "type": [schema["type"], "null"]} if schema else {}
     found = re.fullmatch(r"(?:typing\.)?(\w+)(?:\[(.*)\])?", name.strip())
     kind = found and TYPES.get(found[1].lower())
     if not found or not kind:

@@ -97,6 +97,9 @@ def _split(
     loops = own.get("max_loops", 1)
     if type(loops) is not int or not 1 <= loops <= 100:
         raise SetupError(f"`max_loops` must be a whole number from 1 to 100, not {loops!r}")
+    for key in (*STAGES, "temp_memory"):
+        if not isinstance(value := rest.get(key, own.get(key)), (Mapping, type(None))):
+            raise SetupError(f"`{key}` must be a dictionary, not {value!r}")
     stages = [rest.pop(stage, None) for stage in STAGES]
     return own, [_level(rest), *(None if stage is None else _level(stage) for stage in stages)]
 
@@ -133,6 +136,8 @@ class StagedAgent(Member):
         _refuse_unknown(memory, ("enabled", "max_length", "auto_trim"))
         if memory.get("enabled"):
             window = memory.get("max_length", 10) if memory.get("auto_trim", True) else None
+            if window is not None and (type(window) is not int or window < 0):
+                raise SetupError(f"`max_length` must be a number of messages, not {window!r}")
             self._memory = Session(window=window, text_only=True)
         given = {key: value for key, value in spec.items() if value}
         self._change(staged=True, max_turns=own.pop("max_loops", None), **{**own, **given})
@@ -261,6 +266,9 @@ class SubAgent(StagedAgent):
         self.name: str = rest["name"]
         self._alias: str | None = rest.pop("alias", None)
         rest["context"] = rest.pop("context_mode", None)
+        if spec.get("context_mode") in ("NONE", "none"):
+            # This mode withholds the delegator's conversation too.
+            rest["history"] = False
         self._configure(overrides if config is None else config, inherits=config is None, **rest)
 
 
@@ -286,9 +294,11 @@ def _sub_agent_link(sub: object, overrides: Mapping[str, Any], alias: str | None
 def _input(given: Input) -> Json:
     if isinstance(given, Mapping):
         _refuse_unknown(given, ("task", "context"))
+        if not given.get("task"):
+            raise SetupError("a dictionary given as input needs a `task`")
         context = given.get("context")
         return {
-            "prompt": _encoding.prompt(given.get("task", "")),
+            "prompt": _encoding.prompt(given["task"]),
             "context": context and _encoding.content(context) or None,
         }
     return {"prompt": given} if isinstance(given, str) else {"messages": given}
