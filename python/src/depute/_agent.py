@@ -13,7 +13,7 @@ from ._events import Summary
 from ._hooks import Attached, Hook, Observer
 from ._member import INHERITED, Link, Member, Team
 from ._model import NO_SETTINGS, Layer, Model, as_model, load_dotenv
-from ._output import Output
+from ._output import Check, Output
 from ._run import Run, Setting, answers
 from ._session import HistoryTurn, MemoryJournal, Session
 from ._tool import Function, as_tool
@@ -31,6 +31,13 @@ Prompt = Union[str, Media, Sequence[Union[str, Media]], Sequence[Mapping[str, An
 OnToolCall = Callable[[ToolCall], object]
 OnIteration = Callable[[int, ProviderResponse], object]
 STAGES = ("planning", "tool_calling", "final_response")
+LISTS = ("tools", "delegates", "handoffs", "skills", "hooks")
+KINDS: dict[str, type] = {
+    **dict.fromkeys(("name", "instructions", "description", "backstory", "goal"), str),
+    **dict.fromkeys(("settings", *STAGES), Mapping),
+    "session": Session,
+    "journal": MemoryJournal,
+}
 CLIENT_KEYS = {"max_retries": "retries", "default_headers": "headers"}
 
 
@@ -133,7 +140,7 @@ class Agent(Member, Generic[T]):
         if model is not None:
             self._model = as_model(model)
         if output is not None:
-            self._output = output
+            self._output = None if output is str else output
         if "instructions" in rest:
             self.system_description = rest.pop("instructions")
         if (layer := _take_layer(rest)) is not NO_SETTINGS:
@@ -288,7 +295,11 @@ class Agent(Member, Generic[T]):
         `max_iterations` is another name for `max_turns`. `on_tool_call` returns before each of this
         agent's tools starts, and `on_iteration` sees each of its model's replies.
         """
-        is_messages = isinstance(prompt, list) and any(isinstance(item, Mapping) for item in prompt)
+        if prompt is None or isinstance(prompt, bytes):
+            raise SetupError(f"a prompt is text, `Media` or a list, not {type(prompt).__name__}")
+        is_messages = isinstance(prompt, (list, tuple)) and any(
+            isinstance(item, Mapping) for item in prompt
+        )
         spec: Json = {"messages": prompt} if is_messages else {"prompt": _encoding.prompt(prompt)}
         observers = [Observer(on_tool_call, on_iteration)] if on_tool_call or on_iteration else []
         return self._prepare({**spec, "max_turns": max_iterations}, options, observers)
@@ -303,7 +314,7 @@ class Agent(Member, Generic[T]):
         **options: Unpack[RunOptions],
     ) -> Run[T]:
         """Prepare to continue a run from its `journal`. Give `deps`, hooks and overrides again."""
-        if "journal" not in options:
+        if options.get("journal") is None:
             raise SetupError("give the `journal` that the run was started with")
         return self._prepare({"run": run_id, **answers(approve, deny, results)}, options, [])
 
@@ -317,13 +328,16 @@ class Agent(Member, Generic[T]):
             rest.pop("journal", None),
         )
         hooks: list[Observer | Attached] = [*observers, *map(Attached, rest.pop("hooks", ()))]
-        output = Output(rest["output"], None) if "output" in rest else None
+        if rest.get("output") is str and self._output is None:
+            del rest["output"]
+        output = Output(rest["output"]) if "output" in rest else None
         if output:
             rest["output"] = None if "run" in spec else output.schema
-            hooks += [Attached(output)] if output.has_validators else []
+            hooks += [Check(output)] if output.has_validators or team.has_validators() else []
 
         def read_output(text: str, agent: str) -> Any:
-            form = output or team.outputs.get(team.native.name()) or team.outputs.get(agent)
+            carried = team.outputs.get(team.native.name()) or team.speakers.get(agent)
+            form = output or carried or team.outputs.get(agent)
             return form.read(text) if form else text
 
         setting = Setting(
@@ -347,7 +361,8 @@ class Agent(Member, Generic[T]):
         return list(dict.fromkeys([*self._spec["skills"], *map(os.path.abspath, paths)]))
 
     def _team(self, name: str | None = None) -> Team:
-        if self._loaded and (self._entries or self._spec["skills"] or self._model is not INHERITED):
+        is_changed = self._entries or self._spec["skills"] or self.system_description
+        if self._loaded and (is_changed or self._model is not INHERITED):
             raise SetupError("an agent from a team file cannot be changed; change the file")
         return self._loaded or super()._team(name)
 
@@ -384,7 +399,15 @@ def _checked(options: Mapping[str, Any], known: Any) -> Json:
         raise SetupError(
             f"unknown option `{key}`; {_native.suggest(key, list(known.__annotations__))}"
         )
-    return {key: value for key, value in options.items() if value is not None}
+    given = {key: value for key, value in options.items() if value is not None}
+    for key, value in given.items():
+        if key in LISTS and (isinstance(value, str) or not isinstance(value, Iterable)):
+            raise SetupError(f"`{key}` takes a list; put it in brackets")
+        if key in ("max_turns", "parallel") and (not isinstance(value, int) or value < 1):
+            raise SetupError(f"`{key}` takes a whole number of at least 1, not {value!r}")
+        if not isinstance(value, kind := KINDS.get(key, object)):
+            raise SetupError(f"`{key}` takes a {kind.__name__}, not {type(value).__name__}")
+    return given
 
 
 def _take_layer(options: Json) -> Layer:

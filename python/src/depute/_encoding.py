@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections.abc import ItemsView, KeysView, Mapping, ValuesView
 from typing import Any
 
 from ._values import Json, Media, ProviderResponse, ToolCall, ToolResult
@@ -12,6 +12,8 @@ from ._values import Json, Media, ProviderResponse, ToolCall, ToolResult
 def _simplify(value: object) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, (ItemsView, KeysView, ValuesView, range)):
+        return list(value)
     from pydantic_core import to_jsonable_python
 
     return to_jsonable_python(value, fallback=str, bytes_mode="base64")

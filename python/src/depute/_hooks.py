@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import _encoding, _native
+from ._errors import SetupError
 from ._flight import Flight, Handler, Work
 from ._values import Context, Json, ModelRequest, ProviderResponse, ToolCall, ToolResult
 
@@ -50,6 +51,8 @@ class Attached(Handler):
     """A hook as the engine knows it."""
 
     def __init__(self, hook: Hook) -> None:
+        if not isinstance(hook, Hook):
+            raise SetupError(f"{hook!r} is not a hook; give an instance of a subclass of `Hook`")
         self.hook = hook
         topics = [
             name

@@ -13,7 +13,7 @@ from ._encoding import encode
 from ._errors import SetupError
 from ._hooks import Attached
 from ._model import NO_SETTINGS, Layer, Model, load_dotenv
-from ._output import Output
+from ._output import Check, Output
 from ._tool import Tool, definitions
 from ._values import Json
 
@@ -55,6 +55,11 @@ class Team:
     outputs: dict[str, Output | None]
     """The form of each agent's answer, by name."""
     is_parallel: bool
+    speakers: dict[str, Output | None] = field(default_factory=dict)
+    """The lead and the agents that it can hand off to, with the form that carries over to each."""
+
+    def has_validators(self) -> bool:
+        return any(output and output.has_validators for output in self.outputs.values())
 
 
 class Member:
@@ -125,8 +130,18 @@ class Member:
             name = self._default_name
             while name in outputs:
                 name += "_"
-        output = outputs[name] = None if self._output is None else Output(self._output, name)
-        hooks = [*self._hooks, *([Attached(output)] if output and output.has_validators else [])]
+        output = outputs[name] = None if self._output is None else Output(self._output)
+        links = [entry for entry in entries if isinstance(entry, Link)]
+        speakers: dict[str, Output | None]
+        speakers = dict.fromkeys([name, *(other for other, _ in self._spec["handoffs"])], output)
+        for team in (team for link, team in zip(links, below) if link.hands_off):
+            for speaker, form in team.speakers.items():
+                # Where two routes to an agent differ, only its own form is certain.
+                if speakers.setdefault(speaker, output or form) is not (output or form):
+                    speakers[speaker] = output
+        hooks = list(self._hooks)
+        if output and (output.has_validators or any(team.has_validators() for team in below)):
+            hooks.append(Check(output, speakers))
         teams = iter(below)
         tools = [
             next(teams).native.as_tool(encode(entry.options), entry.hands_off)
@@ -144,4 +159,5 @@ class Member:
             encode(spec), self._model._native, self._layer.natives, tools, [h.native for h in hooks]
         )
         is_parallel = self._spec.get("parallel", 1) > 1 or any(team.is_parallel for team in below)
-        return Team(native, (self._model, self._layer, entries, hooks, below), outputs, is_parallel)
+        kept = (self._model, self._layer, entries, hooks, below)
+        return Team(native, kept, outputs, is_parallel, speakers)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from . import _encoding, _native
+from ._errors import SetupError
 from ._flight import Flight, Handler, Work
 from ._values import ModelRequest
 
@@ -42,9 +43,9 @@ class Model:
         spec = {
             "name": name,
             "base_url": base_url,
-            "api_key": api_key,
+            "api_key": _revealed(api_key),
             "api_key_env": api_key_env,
-            "headers": headers,
+            "headers": headers and {name: _revealed(value) for name, value in headers.items()},
             "extra_body": extra_body,
             "dialect": dialect,
             "timeout": timeout,
@@ -53,6 +54,8 @@ class Model:
             "max_concurrent": max_concurrent,
             "requests_per_minute": requests_per_minute,
         }
+        if isinstance(fallbacks, (str, Model)):
+            raise SetupError("`fallbacks` takes a list; put it in brackets")
         self._fallbacks = [as_model(other) for other in fallbacks]
         self._native = _native.Model(
             _encoding.encode(spec), [other._native for other in self._fallbacks]
@@ -81,7 +84,16 @@ class FunctionModel(Model, Handler):
         return Work(lambda: self._function(ModelRequest(**question)), _encoding.reply)
 
 
+def _revealed(secret: Any) -> Any:
+    """Pydantic's `SecretStr` would otherwise be sent as asterisks."""
+    return secret.get_secret_value() if hasattr(secret, "get_secret_value") else secret
+
+
 def as_model(model: str | Model | None) -> Model:
+    if not (model is None or isinstance(model, (str, Model))):
+        raise SetupError(
+            f"a model is a string such as `openai:gpt-4.1-mini` or a `Model`, not {type(model)}"
+        )
     return model if isinstance(model, Model) else Model(model or "")
 
 

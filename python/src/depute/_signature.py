@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import inspect
 import typing
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any
 
 from . import _docstrings
 from ._errors import SetupError
-from ._hints import SCALARS, Hint, Reader, hints_of, unchanged
+from ._hints import UNIONS, Hint, Reader, hint_of, is_field, unchanged, with_default
 from ._values import Context, Json
 
 Parameter = inspect.Parameter
@@ -22,6 +24,8 @@ class Signature:
     def __init__(self, function: Callable[..., Any], has_schema: bool) -> None:
         self.function = function
         code = _code_behind(function)
+        if inspect.isasyncgenfunction(code):
+            raise SetupError("an async generator cannot be a tool; return a list instead")
         self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(code)
         self.doc = _docstrings.read(_doc(function))
         self._is_lenient = has_schema or self.doc.schema is not None
@@ -29,21 +33,32 @@ class Signature:
         self._context: str | None = None
         self._hints: dict[str, Hint] = {}
 
-        listed = inspect.signature(function).parameters.values()
-        self.takes_any = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in listed)
-        named = [
-            p for p in listed if p.kind not in (Parameter.VAR_KEYWORD, Parameter.VAR_POSITIONAL)
-        ]
-        self._positional = [p for p in named if p.kind is Parameter.POSITIONAL_ONLY]
-        hints = hints_of(code) if getattr(code, "__annotations__", None) else {}
+        # What a partial has fixed, which may be a secret, is not the model's to see or change.
+        self._fixed = {name for part in _partials(function) for name in part.keywords}
+        self._extra = Hint({}, unchanged)
+        self._defaults: dict[str, Any] = {}
+        self.takes_any = False
         self.parameters: dict[str, Parameter] = {}
-        for parameter in named:
-            hint = hints.get(parameter.name, Any)
-            if (typing.get_origin(hint) or hint) is Context:
-                self._context = parameter.name
+
+        listed = inspect.signature(function).parameters.values()
+        self._positional = [p for p in listed if p.kind is Parameter.POSITIONAL_ONLY]
+        for parameter in listed:
+            name, default = parameter.name, parameter.default
+            if name in self._fixed or parameter.kind is Parameter.VAR_POSITIONAL:
+                continue
+            hint = hint_of(code, name)
+            if parameter.kind is Parameter.VAR_KEYWORD:
+                self.takes_any = True
+                with contextlib.suppress(SetupError):
+                    self._extra = self._reader.read(hint)
+            elif _is_context(hint):
+                self._context = name
             else:
-                self.parameters[parameter.name] = parameter
-                self._hints[parameter.name] = self._read(parameter.name, hint)
+                if is_field(default):
+                    hint, self._defaults[name] = Annotated[hint, default], default
+                    default = Parameter.empty if default.is_required() else default.default
+                self.parameters[name] = parameter.replace(default=default)
+                self._hints[name] = self._read(name, hint)
 
     def _read(self, name: str, hint: Any) -> Hint:
         try:
@@ -66,9 +81,9 @@ class Signature:
         }
         required = [name for name, is_required in self.required() if is_required]
         schema: Json = {"type": "object", "properties": properties, "required": required}
-        return self._reader.complete(
-            schema if self.takes_any else {**schema, "additionalProperties": False}
-        )
+        if self._extra.schema or not self.takes_any:
+            schema["additionalProperties"] = self._extra.schema or False
+        return self._reader.complete(schema)
 
     def _property(self, parameter: Parameter) -> Json:
         schema, written = (
@@ -82,20 +97,20 @@ class Signature:
             schema = written
         elif "description" in written:
             schema = {**schema, "description": written["description"]}
-        has_plain_default = parameter.default is not None and type(parameter.default) in SCALARS
-        return {**schema, "default": parameter.default} if has_plain_default else schema
+        return with_default(schema, parameter.default)
 
     def bind(self, arguments: Json, context: Callable[[], Context[Any]]) -> Callable[[], Any]:
         """The call that these arguments make, with each as the type that is declared for it."""
         values = {
-            name: value
-            for name, value in arguments.items()
-            if self.takes_any or name in self._hints
+            name: field.get_default(call_default_factory=True)
+            for name, field in self._defaults.items()
+            if name not in arguments
         }
-        for name, (_, convert) in self._hints.items():
-            if convert is not unchanged and values.get(name) is not None:
+        for name, value in arguments.items():
+            if name in self._hints or (self.takes_any and name not in self._fixed):
+                convert = self._hints.get(name, self._extra).convert
                 try:
-                    values[name] = convert(values[name])
+                    values[name] = None if value is None else convert(value)
                 except (TypeError, ValueError) as error:
                     raise ValueError(f"invalid argument `{name}`: {error}") from error
         if self._context:
@@ -104,17 +119,37 @@ class Signature:
         return functools.partial(self.function, *positional, **values)
 
 
-def _code_behind(function: Any) -> Any:
-    """What holds the hints of a partial, a wrapper or a callable object."""
+def _is_context(hint: Any) -> bool:
+    kind = typing.get_origin(hint) or hint
+    is_wrapped = kind is Annotated or kind in UNIONS
+    return any(map(_is_context, typing.get_args(hint))) if is_wrapped else kind is Context
+
+
+def _partials(function: Any) -> Iterator[functools.partial[Any]]:
     while isinstance(function, functools.partial):
+        yield function
         function = function.func
+
+
+def _code_behind(function: Any) -> Any:
+    """What holds the hints of a partial, a wrapper, a class or a callable object."""
+    for part in _partials(function):
+        function = part.func
+    if inspect.ismethod(function) and not hasattr(function, "__wrapped__"):
+        return function
     function = inspect.unwrap(function)
-    return (
-        function if inspect.isroutine(function) or inspect.isclass(function) else function.__call__
-    )
+    if isinstance(function, functools.partial):
+        return _code_behind(function)
+    if inspect.isclass(function):
+        is_declared = dataclasses.is_dataclass(function) or hasattr(function, "model_fields")
+        has_init = inspect.isfunction(function.__init__)
+        return function.__init__ if has_init and not is_declared else function
+    return function if inspect.isroutine(function) else _code_behind(function.__call__)
 
 
 def _doc(function: Any) -> str:
     while isinstance(function, functools.partial):
         function = function.func
-    return inspect.getdoc(function) or ""
+    is_object = not (inspect.isroutine(function) or inspect.isclass(function))
+    own = function.__call__ if is_object and inspect.ismethod(function.__call__) else None
+    return inspect.getdoc(function) or (own and inspect.cleandoc(own.__doc__ or "")) or ""

@@ -150,7 +150,8 @@ def make_tool(
 ) -> Tool:
     """A tool from a function or another tool. What is given here goes over what that has."""
     if not callable(source):
-        raise SetupError(f"{source!r} is neither a function nor a Tool")
+        fix = "; list an agent in `delegates`" if hasattr(source, "list_tools") else ""
+        raise SetupError(f"{source!r} is neither a function nor a Tool{fix}")
     described, parameters, is_named = None, None, name is not None
     if isinstance(source, Tool):
         (described, parameters), options = source._given, {**source._options, **options}

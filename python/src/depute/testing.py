@@ -26,7 +26,7 @@ class ScriptedModel(FunctionModel):
 
     def __init__(self, replies: Iterable[Any]) -> None:
         super().__init__(self._reply, "scripted")
-        self._replies = deque(replies)
+        self._replies = deque([replies] if isinstance(replies, str) else replies)
         self.requests: list[ModelRequest] = []
         """The requests so far."""
 
