@@ -49,4 +49,4 @@ ticket = Agent(model, output=Ticket).run("My tent leaks and it is raining!")
 print(ticket.urgency)
 
 agent = Agent(ScriptedModel(["A green tent."]))
-print(agent.run(("What is this?", Media("https://example.com/tent.png"))))
+print(agent.run(["What is this?", Media("https://example.com/tent.png")]))

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::callbacks::{Hook, needs_approval, run_tool};
 use crate::settings::{Layer, Model, apply};
-use crate::{Maybe, mistake, read, seconds};
+use crate::{Maybe, mistake, read, runtime, seconds};
 
 #[derive(Deserialize)]
 struct ToolSpec {
@@ -156,14 +156,22 @@ impl Agent {
     }
 
     #[staticmethod]
-    fn from_file(path: PathBuf, model: Option<&str>, tools: Vec<PyRef<Tool>>) -> PyResult<Self> {
+    fn from_file(
+        path: PathBuf,
+        model: Option<PyRef<Model>>,
+        name: Option<&str>,
+        tools: Vec<PyRef<Tool>>,
+    ) -> PyResult<Self> {
         let file = TeamFile::open(path)
             .map_err(mistake)?
             .provider("local", depute_local::named)
             .default_model("local");
-        let file = tools
-            .iter()
-            .fold(file.maybe(model, TeamFile::model), |file, tool| file.tool(tool.0.clone()));
+        let file = file
+            .maybe(name, TeamFile::model)
+            .maybe(model.map(|model| model.0.clone()), |file, model| {
+                file.provider("given", move |_| model.clone()).model("given")
+            });
+        let file = tools.iter().fold(file, |file, tool| file.tool(tool.0.clone()));
         file.build().map(Self).map_err(mistake)
     }
 
@@ -173,6 +181,15 @@ impl Agent {
         } else {
             self.0.as_tool()
         })
+    }
+
+    fn teammate(&self, name: &str) -> Option<Self> {
+        self.0.teammate(name).map(Self)
+    }
+
+    fn warm_up(&self, python: Python) -> PyResult<()> {
+        let agent = self.0.clone();
+        runtime::wait(python, async move { agent.warm_up().await })?.map_err(mistake)
     }
 
     fn name(&self) -> &str {

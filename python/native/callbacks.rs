@@ -16,7 +16,7 @@ use crate::messages::{Returned, Said, Turn, export, import};
 #[derive(Serialize)]
 struct About<'a, S> {
     topic: &'a str,
-    context: (RunId, &'a str, u32, Option<CallId>, bool),
+    context: (RunId, &'a str, u32, Option<CallId>, bool, Option<Stage>),
     subject: S,
 }
 
@@ -29,6 +29,7 @@ fn about<'a, S>(topic: &'a str, context: &'a Context, subject: S) -> About<'a, S
             context.turn(),
             context.call_id(),
             context.stage().is_some_and(Stage::speaks),
+            context.stage(),
         ),
         subject,
     }

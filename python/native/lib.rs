@@ -58,11 +58,14 @@ fn mistake(cause: impl Display) -> PyErr {
 }
 
 fn read<T: serde::de::DeserializeOwned>(json: &[u8]) -> PyResult<T> {
-    serde_json::from_slice(json).map_err(|error| {
-        // A position in JSON that the user never saw would only confuse.
-        let message = error.to_string();
-        mistake(message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
-    })
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)).map_err(
+        |error| {
+            // A position in JSON that the user never saw would only confuse.
+            let message = error.inner().to_string();
+            let cause = message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause);
+            mistake(format!("`{}`: {cause}", error.path()))
+        },
+    )
 }
 
 fn seconds(value: f64) -> PyResult<std::time::Duration> {

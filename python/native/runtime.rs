@@ -34,6 +34,25 @@ pub(crate) fn spawn(task: impl Future<Output = ()> + Send + 'static) -> std::io:
     Ok(())
 }
 
+/// Runs a task to its end, unless a signal such as Ctrl-C comes first.
+pub(crate) fn wait<T: Send + 'static>(
+    python: Python,
+    task: impl Future<Output = T> + Send + 'static,
+) -> PyResult<T> {
+    let (sender, receiver) = mpsc::channel();
+    spawn(async move { drop(sender.send(task.await)) })?;
+    python.detach(move || {
+        loop {
+            match receiver.recv_timeout(Duration::from_millis(50)) {
+                Err(mpsc::RecvTimeoutError::Timeout) => {
+                    Python::attach(|python| python.check_signals())?
+                }
+                ended => return ended.map_err(crate::mistake),
+            }
+        }
+    })
+}
+
 fn start() -> std::io::Result<Engine> {
     let runtime = Builder::new_current_thread().enable_all().build()?;
     let (handle, (stop, told), (done, stopped)) =

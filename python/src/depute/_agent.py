@@ -27,7 +27,7 @@ else:
     from ._values import T
 
 Path = Union[str, "os.PathLike[str]"]
-Prompt = Union[str, Media, Sequence[Union[str, Media]], Sequence[Mapping[str, Any]]]
+Prompt = Union[str, Media, Sequence[Union[str, Media, Mapping[str, Any]]]]
 OnToolCall = Callable[[ToolCall], object]
 OnIteration = Callable[[int, ProviderResponse], object]
 STAGES = ("planning", "tool_calling", "final_response")
@@ -107,6 +107,7 @@ class Agent(Member, Generic[T]):
     """The conversation of an agent that was set up with `set_model`. It can be assigned."""
     _turns: list[HistoryTurn] | None
     _loaded: Team | None = None
+    _own_layer = NO_SETTINGS
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> Self:
         self = super().__new__(cls)
@@ -144,7 +145,8 @@ class Agent(Member, Generic[T]):
         if "instructions" in rest:
             self.system_description = rest.pop("instructions")
         if (layer := _take_layer(rest)) is not NO_SETTINGS:
-            self._layer = layer
+            self._layer = self._own_layer = layer
+
         self._hooks = [*self._hooks, *map(Attached, rest.pop("hooks", ()))]
         entries = [
             entry if isinstance(entry, Link) else as_tool(entry) for entry in rest.pop("tools", ())
@@ -160,16 +162,27 @@ class Agent(Member, Generic[T]):
 
     @classmethod
     def from_file(
-        cls, path: Path, *, model: str | None = None, tools: Iterable[Function] = ()
+        cls,
+        path: Path,
+        *,
+        model: str | Model | None = None,
+        tools: Iterable[Function] = (),
+        agent: str | None = None,
     ) -> Agent[str]:
-        """The lead of a team file. Its agents may list `tools`; `model` replaces every model."""
+        """The lead of a team file, or another `agent` of it.
+
+        Its agents may list `tools` by name, and `model` replaces every model.
+        """
         load_dotenv()
-        agent: Agent[str] = Agent()
         kept = [as_tool(tool) for tool in tools]
-        native = _native.Agent.from_file(path, model, [tool._native for tool in kept])
-        agent._loaded = Team(native, kept, {native.name(): None}, is_parallel=True)
-        agent._spec = {**agent._spec, "name": native.name()}
-        return agent
+        given, name = (model._native, None) if isinstance(model, Model) else (None, model)
+        lead = _native.Agent.from_file(path, given, name, [tool._native for tool in kept])
+        native = lead if agent is None else lead.teammate(agent)
+        if native is None:
+            raise SetupError(f"the team of `{lead.name()}` has no agent `{agent}`")
+        loaded: Agent[str] = Agent(name=native.name())
+        loaded._loaded = Team(native, (kept, model), {native.name(): None}, is_parallel=True)
+        return loaded
 
     def set_model(self, provider: str, model: str, **options: Any) -> None:
         """Choose the model. `options` are those of `Model`, and settings such as `max_tokens`."""
@@ -180,10 +193,9 @@ class Agent(Member, Generic[T]):
             **{key: options.pop(key) for key in own if key in options},
         )
         before = self._model, self._layer
-        self._model, self._layer = (
-            chosen,
-            Layer(options, other_keys=own) if options else self._layer,
-        )
+        general, *stages = self._own_layer.levels
+        layer = Layer({**(general or {}), **options}, *stages, other_keys=own)
+        self._model, self._layer = chosen, layer
         try:
             self._change()
         except SetupError:
@@ -320,6 +332,8 @@ class Agent(Member, Generic[T]):
 
     def _prepare(self, spec: Json, options: RunOptions, observers: list[Observer]) -> Run[T]:
         team, rest = self._team(), _checked(options, RunOptions)
+        if "context" in rest and not self._loaded and self._spec.get("context", "none") == "none":
+            raise SetupError('this agent takes no context; make it with context="optional"')
         if "model" in rest:
             rest["settings"] = {**rest.get("settings", {}), "model": rest.pop("model")}
         layer, session, journal = (

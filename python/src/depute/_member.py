@@ -85,6 +85,10 @@ class Member:
         """Its tools and sub-agents as the model is offered them, in Chat Completions' format."""
         return [definitions(tool)[0] for tool in self._team().native.tools()]
 
+    def warm_up(self) -> None:
+        """Get every model of the team ready: check its key, or download and load it."""
+        self._team().native.warm_up()
+
     def _change(self, entries: Iterable[Entry] = (), **spec: Any) -> None:
         """Add entries and set fields: all of them, or none if the result has a mistake."""
         entries = list(entries)

@@ -101,12 +101,12 @@ class Layer:
     """Settings for all stages, then for planning, tool calling and the final response."""
 
     def __init__(self, *levels: Mapping[str, Any] | None, other_keys: Iterable[str] = ()) -> None:
+        self.levels = [*levels, *[None] * (4 - len(levels))]
         self._models: list[Model] = []
         known = ["model", *other_keys]
         self.natives = [
-            None if level is None else self._read(dict(level), known) for level in levels
+            None if level is None else self._read(dict(level), known) for level in self.levels
         ]
-        self.natives += [None] * (4 - len(levels))
 
     def _read(self, level: dict[str, Any], other_keys: list[str]) -> _native.Settings:
         model = level.pop("model", None)

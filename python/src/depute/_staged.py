@@ -222,11 +222,7 @@ class StagedAgent(Member):
         """Its team with just these tools. One that it does not have is handed back when called."""
         names = [tool["function"]["name"] for tool in self.list_tools()]
         known: dict[str, Entry] = dict(zip(names, self._entries))
-        offered = [tool.get("function", tool) for tool in tools]
-        entries = [
-            known.get(t["name"]) or Tool(t["name"], t.get("description"), t.get("parameters"))
-            for t in offered
-        ]
+        entries = [known.get(tool.name, tool) for tool in map(Tool.from_definition, tools)]
         return self._build(
             None, entries, [e.member._team(e.name) for e in entries if isinstance(e, Link)]
         )

@@ -79,6 +79,13 @@ class Tool(Handler):
         }
         self._native = _native.Tool(_encoding.encode(spec))
 
+    @staticmethod
+    def from_definition(definition: Mapping[str, Any]) -> Tool:
+        """A tool with no handler, from its definition for any of the three protocols."""
+        inner = definition.get("function", definition)
+        schema = inner.get("parameters", inner.get("input_schema"))
+        return Tool(inner.get("name", ""), inner.get("description"), schema)
+
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
         if self.handler is None:
             raise SetupError(f"tool `{self.name}` has no handler")

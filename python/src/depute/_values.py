@@ -87,6 +87,8 @@ class Context(Generic[T]):
     """The tool call in hand. It is unique across runs, so it serves as an idempotency key."""
     speaks: bool
     """Whether this is a model call whose text is for the user, and not a plan."""
+    stage: str | None = None
+    """The purpose of the model call in hand, such as `turn`, `planning` or `final_response`."""
 
 
 @dataclass(frozen=True)
