@@ -7,11 +7,12 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-import depute
 import pytest
+from pydantic import BaseModel, SecretStr, field_validator
+
+import depute
 from depute import Agent, Context, Hook, Media, Model, SetupError, ToolCall, Usage, tool
 from depute.testing import ScriptedModel, call
-from pydantic import BaseModel, SecretStr, field_validator
 
 GPT = "openai:gpt-test"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(8)

@@ -16,10 +16,11 @@ from typing import Annotated, Any, Literal, NamedTuple, NewType, Optional, Typed
 from uuid import UUID
 
 import pytest
-from depute import Agent, Context, SetupError, ToolResult, tool
-from depute.testing import ScriptedModel, call
 from pydantic import BaseModel, Field
 from typing_extensions import NotRequired
+
+from depute import Agent, Context, SetupError, ToolResult, tool
+from depute.testing import ScriptedModel, call
 
 
 class Colour(enum.Enum):

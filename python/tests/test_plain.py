@@ -8,8 +8,9 @@ import sys
 from typing import Optional, Union
 from unittest.mock import ANY
 
-import depute
 import pytest
+
+import depute
 from depute import (
     Agent,
     LimitReached,

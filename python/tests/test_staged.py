@@ -6,9 +6,10 @@ import types
 from unittest.mock import ANY
 
 import pytest
+from support import Server
+
 from depute import ManagerAgent, ProviderError, SubAgent, tool
 from depute.testing import call
-from support import Server
 
 STAGES = ("planning", "tool_calling", "final_response")
 SKIP = {"skip_planning_if_no_tools": True}
