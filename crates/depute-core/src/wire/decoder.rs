@@ -91,7 +91,9 @@ impl<'a> Decoder<'a> {
     pub fn new(target: &'a Target, encoder: &Encoder) -> Self {
         let reader: Box<dyn Reader> = match target.protocol {
             Protocol::Chat => Box::<chat::ChatReader>::default(),
-            Protocol::Responses => Box::<responses::ResponsesReader>::default(),
+            Protocol::Responses => {
+                Box::new(responses::ResponsesReader::new(encoder.asks_for_json()))
+            }
             Protocol::Anthropic => Box::new(anthropic::AnthropicReader::new(encoder.binding())),
         };
         let (text, reasoning, refusal) = Default::default();

@@ -10,6 +10,7 @@ const QUOTA: &[&str] = &[
     "billing_error",
     "credit balance",
     "api usage limits",
+    "key limit exceeded",
     "exceeded_current_quota",
     "billing_hard_limit",
 ];

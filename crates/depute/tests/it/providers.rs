@@ -233,6 +233,26 @@ async fn claude_is_sent_no_blank_stop_and_no_enum_of_two_types() {
 }
 
 #[tokio::test]
+async fn claude_is_asked_for_json_mode_in_words() {
+    let settings = Settings::new().parameter("response_format", json!({"type": "json_object"}));
+    let sent = request("claude:claude-x", |agent| agent.settings(settings)).await;
+    assert_eq!(sent.body["system"][0]["text"], "Answer with one JSON object, and nothing else.");
+}
+
+#[tokio::test]
+async fn commentary_is_no_part_of_a_typed_answer() {
+    let server = Server::raw(|_, _| {
+        let said = |phase, text| json!({"type": "message", "phase": phase, "content": text});
+        let output = [said("commentary", "Let me think."), said("final_answer", "42")];
+        respond(200, "application/json", json!({"output": output}).to_string())
+    })
+    .await;
+    let agent = Agent::builder("a", server.speaking(Protocol::Responses))
+        .output_schema(json!({"type": "integer"}));
+    assert_eq!(agent.build().unwrap().run("Go").text().await.unwrap(), "42");
+}
+
+#[tokio::test]
 async fn a_stop_that_the_protocol_lacks_is_applied_by_us() {
     let server = Server::script([say("One. END Two.")]).await;
     let agent = Agent::builder("a", server.speaking(Protocol::Responses))

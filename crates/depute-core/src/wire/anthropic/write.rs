@@ -23,6 +23,8 @@ const ABSENT: [&str; 7] = [
     "reasoning_summary",
 ];
 
+const JSON_MODE: &str = "\n\nAnswer with one JSON object, and nothing else.";
+
 /// Writes all that comes before the conversation, and leaves the list of messages open.
 pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, brief: &Brief) {
     let caches = target.dialect.asks_caching;
@@ -34,8 +36,12 @@ pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, brief: &Bri
         }
         out.raw("]");
     }
-    if !brief.system.trim().is_empty() {
-        out.raw(r#","system":"#).text(&brief.system, caches);
+    // The protocol has no JSON mode, so that is asked for in words.
+    let format = brief.parameters.get("response_format");
+    let wants_json = format.is_some_and(|format| format["type"] == "json_object");
+    let system = format!("{}{}", brief.system, if wants_json { JSON_MODE } else { "" });
+    if !system.trim().is_empty() {
+        out.raw(r#","system":"#).text(system.trim_start_matches('\n'), caches);
     }
     out.raw(r#","messages":["#);
 }

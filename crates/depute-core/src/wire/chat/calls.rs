@@ -128,7 +128,8 @@ impl Calls {
         let arguments = draft.arguments.text.trim();
         let shares_index = |other: &Draft| draft.index.is_some() && other.index == draft.index;
         let is_announced = |later: &Draft| {
-            let shares_id = !draft.id.is_empty() && later.id == draft.id;
+            let is_unlabelled = later.id.is_empty() && shares_index(later);
+            let shares_id = !draft.id.is_empty() && (later.id == draft.id || is_unlabelled);
             later.name == draft.name && (shares_id || (arguments.is_empty() && shares_index(later)))
         };
         let is_echoed = |earlier: &Draft| {

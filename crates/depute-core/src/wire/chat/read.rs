@@ -42,6 +42,15 @@ struct Choice<'a> {
     error: Option<&'a RawValue>,
 }
 
+impl Choice<'_> {
+    fn announces_calls(&self) -> bool {
+        // Only the first choice is read, but some gateways put the calls in a second.
+        let aside = self.delta.as_ref().filter(|_| self.index.unwrap_or(0) != 0);
+        matches!(self.finish_reason.as_deref(), Some("tool_calls" | "function_call"))
+            || aside.is_some_and(|said| said.tool_calls.iter().flatten().next().is_some())
+    }
+}
+
 #[derive(Deserialize)]
 struct Said<'a> {
     #[serde(borrow)]
@@ -137,10 +146,7 @@ impl ChatReader {
         if chunk.error.is_some() || (chunk.choices.is_none() && is_flat_error(json)) {
             return Err(read_error(None, json));
         }
-        let announces_calls = |choice: &Choice| {
-            matches!(choice.finish_reason.as_deref(), Some("tool_calls" | "function_call"))
-        };
-        self.expects_calls |= chunk.choices.iter().flatten().any(announces_calls);
+        self.expects_calls |= chunk.choices.iter().flatten().any(Choice::announces_calls);
         let mut choices = chunk.choices.into_iter().flatten();
         let choice = choices.find(|choice| is_whole || choice.index.unwrap_or(0) == 0);
         if let Some(error) = groq_error.or(choice.as_ref().and_then(|choice| choice.error)) {
