@@ -91,9 +91,7 @@ impl<'a> Decoder<'a> {
     pub fn new(target: &'a Target, encoder: &Encoder) -> Self {
         let reader: Box<dyn Reader> = match target.protocol {
             Protocol::Chat => Box::<chat::ChatReader>::default(),
-            Protocol::Responses => {
-                Box::new(responses::ResponsesReader::new(encoder.asks_for_json()))
-            }
+            Protocol::Responses => Box::<responses::ResponsesReader>::default(),
             Protocol::Anthropic => Box::new(anthropic::AnthropicReader::new(encoder.binding())),
         };
         let (text, reasoning, refusal) = Default::default();

@@ -88,10 +88,6 @@ impl Encoder {
         self.shown.as_ref().map(|shown| shown.finish())
     }
 
-    pub(super) fn asks_for_json(&self) -> bool {
-        self.head.as_ref().is_some_and(|(_, brief, _)| brief.output.is_some())
-    }
-
     fn begin(&mut self, target: &Arc<Target>, request: &Request) -> Vec<u8> {
         let (head, brief) =
             (Some((target.clone(), request.brief.clone(), request.stream)), request.brief());

@@ -240,19 +240,6 @@ async fn claude_is_asked_for_json_mode_in_words() {
 }
 
 #[tokio::test]
-async fn commentary_is_no_part_of_a_typed_answer() {
-    let server = Server::raw(|_, _| {
-        let said = |phase, text| json!({"type": "message", "phase": phase, "content": text});
-        let output = [said("commentary", "Let me think."), said("final_answer", "42")];
-        respond(200, "application/json", json!({"output": output}).to_string())
-    })
-    .await;
-    let agent = Agent::builder("a", server.speaking(Protocol::Responses))
-        .output_schema(json!({"type": "integer"}));
-    assert_eq!(agent.build().unwrap().run("Go").text().await.unwrap(), "42");
-}
-
-#[tokio::test]
 async fn a_stop_that_the_protocol_lacks_is_applied_by_us() {
     let server = Server::script([say("One. END Two.")]).await;
     let agent = Agent::builder("a", server.speaking(Protocol::Responses))

@@ -74,8 +74,6 @@ pub(in crate::wire) struct ResponsesReader {
     finished_calls: usize,
     calls: Vec<ToolCall>,
     layout: Layout,
-    /// What the model says on its way to an answer would spoil one that must be JSON.
-    skips_commentary: bool,
 }
 
 impl Reader for ResponsesReader {
@@ -137,10 +135,6 @@ impl Reader for ResponsesReader {
 }
 
 impl ResponsesReader {
-    pub(in crate::wire) fn new(skips_commentary: bool) -> Self {
-        Self { skips_commentary, ..Self::default() }
-    }
-
     fn conclude(
         &mut self,
         response: Response,
@@ -225,9 +219,6 @@ impl ResponsesReader {
             heard.end(Ending::CutOff);
         }
         Ok(match &*item.kind {
-            "message" if self.skips_commentary && optional(item.phase) == Some("commentary") => {
-                None
-            }
             "message" => {
                 let start = heard.text.text.len();
                 let parts = match item.content {
