@@ -47,6 +47,7 @@ def find_commands() -> list[str]:
     ]
     sources = [unindented(path.read_text(encoding="utf-8")) for path in files]
     commands = []
+    # The page on the command comes before the others that use it, and installs it.
     for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
         for language, block in BLOCK.findall(page.read_text(encoding="utf-8")):
             if language == "sh":
@@ -74,6 +75,7 @@ def main() -> None:
             "OPENAI_API_KEY": "unused",
             "CARGO_INSTALL_ROOT": home,
             "CARGO_TERM_QUIET": "true",
+            "DEPUTE_DB": f"{home}/runs.db",
             "PATH": f"{home}/bin{os.pathsep}{os.environ['PATH']}",
         }
         for command in commands:

@@ -16,3 +16,4 @@ tools:
     parameters: {type: object, properties: {order: {type: string}}, required: [order]}
     command: [./refund.sh]
     approval: true
+budget: {model_calls: 30, seconds: 300}

@@ -1,5 +1,6 @@
 //! Agents and tools, from Python's descriptions.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use depute::{AgentBuilder, ContextMode, History, Schema, Skill, TeamFile};
@@ -36,7 +37,10 @@ impl ToolSpec {
             tool.maybe(self.name.as_deref(), Built::alias)
                 .maybe(self.description, Built::description)
                 .maybe(self.signature, Built::signature)
-                .maybe(self.timeout.map(seconds).transpose()?, Built::timeout)
+                .maybe(
+                    self.timeout.map(|limit| seconds("timeout", limit)).transpose()?,
+                    Built::timeout,
+                )
                 .maybe(self.approval.then_some(()), |tool, ()| tool.approval())
                 .maybe(self.idempotent.then_some(()), |tool, ()| tool.idempotent())
                 .maybe(self.strict.then_some(()), |tool, ()| tool.strict())
@@ -93,10 +97,19 @@ struct AgentSpec {
     skip_planning_if_no_tools: Option<bool>,
     max_turns: Option<u32>,
     parallel: Option<usize>,
+    max_result_bytes: Option<usize>,
+    compact: Option<bool>,
     output: Option<Value>,
     skills: Vec<PathBuf>,
     /// Names and descriptions of agents that are looked up in the team that is run.
     handoffs: Vec<(String, String)>,
+}
+
+/// The model that replaces a team file's.
+#[derive(FromPyObject)]
+enum Forced<'py> {
+    Named(String),
+    Given(PyRef<'py, Model>),
 }
 
 #[pyclass(frozen)]
@@ -144,6 +157,8 @@ impl Agent {
             .maybe(spec.skip_planning_if_no_tools, B::skip_planning_if_no_tools)
             .maybe(spec.max_turns, B::max_turns)
             .maybe(spec.parallel, B::parallel)
+            .maybe(spec.max_result_bytes, B::max_result_bytes)
+            .maybe(spec.compact, B::compact)
             .maybe(spec.output.map(Schema::new), B::output_schema);
         let builder = spec
             .handoffs
@@ -157,22 +172,33 @@ impl Agent {
 
     #[staticmethod]
     fn from_file(
-        path: PathBuf,
-        model: Option<PyRef<Model>>,
-        name: Option<&str>,
+        source: (PathBuf, Option<String>, bool),
+        model: Option<Forced>,
+        models: HashMap<String, PyRef<Model>>,
         tools: Vec<PyRef<Tool>>,
     ) -> PyResult<Self> {
-        let file = TeamFile::open(path)
+        let (path, text, is_offline) = source;
+        let file = text.map_or_else(|| TeamFile::open(&path), |text| TeamFile::parse(&text, &path));
+        let mut file = file
             .map_err(mistake)?
             .provider("local", depute_local::named)
-            .default_model("local");
-        let file = file
-            .maybe(name, TeamFile::model)
-            .maybe(model.map(|model| model.0.clone()), |file, model| {
-                file.provider("given", move |_| model.clone()).model("given")
+            .default_model("local")
+            .maybe(is_offline.then_some(()), |file, ()| file.offline())
+            .maybe(model, |file, model| match model {
+                Forced::Named(name) => file.model(&name),
+                Forced::Given(model) => file.given_model(&model.0),
             });
+        for (name, model) in models {
+            let model = model.0.clone();
+            file = file.provider(&name, move |_| model.clone());
+        }
         let file = tools.iter().fold(file, |file, tool| file.tool(tool.0.clone()));
         file.build().map(Self).map_err(mistake)
+    }
+
+    #[staticmethod]
+    fn file_schema() -> String {
+        TeamFile::schema().to_string()
     }
 
     fn as_tool(&self, spec: &[u8], hands_off: bool) -> PyResult<Tool> {
@@ -183,8 +209,23 @@ impl Agent {
         })
     }
 
-    fn teammate(&self, name: &str) -> Option<Self> {
-        self.0.teammate(name).map(Self)
+    fn teammate(&self, name: &str) -> PyResult<Self> {
+        self.0.teammate(name).map(Self).ok_or_else(|| {
+            let fix = depute_core::suggest(name, self.0.team_names());
+            mistake(format!("the team of `{}` has no agent `{name}`; {fix}", self.0.name()))
+        })
+    }
+
+    fn team_names(&self) -> Vec<&str> {
+        self.0.team_names()
+    }
+
+    fn models(&self) -> Vec<String> {
+        self.0.models().map(ToString::to_string).collect()
+    }
+
+    fn skills(&self) -> Vec<(&str, &str)> {
+        self.0.skills().iter().map(|skill| (skill.name(), skill.description())).collect()
     }
 
     fn warm_up(&self, python: Python) -> PyResult<()> {

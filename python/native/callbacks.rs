@@ -2,7 +2,7 @@
 
 use depute::{
     Arguments, CallId, Context, ErrorKind, Failure, Live, Message, Provider, Reply, Request, RunId,
-    Stage, ToolResult, Verdict, async_trait,
+    Schema, Stage, ToolResult, Verdict, async_trait, json,
 };
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
@@ -240,8 +240,31 @@ impl Provider for Function {
         &self.name
     }
 
-    async fn complete(&self, request: &Request, _: &mut Live) -> Result<Reply, Failure> {
-        let said = ask::<Said>(self.handler, Asking::of(request)).await;
-        Ok(said.map_err(|fault| Failure::new(ErrorKind::BadReply, fault))?.over(Reply::default()))
+    async fn complete(&self, request: &Request, live: &mut Live) -> Result<Reply, Failure> {
+        #[derive(Serialize)]
+        struct Whole<'a> {
+            #[serde(flatten)]
+            asking: Asking<'a>,
+            tool_definitions: Vec<Value>,
+            output: &'a Option<Schema>,
+        }
+        let garbled = |fault| Failure::new(ErrorKind::BadReply, fault);
+        let tools = request.brief().tools.iter().map(|tool| {
+            json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
+        });
+        let (asking, output) = (Asking::of(request), &request.brief().output);
+        let whole = Whole { asking, tool_definitions: tools.collect(), output };
+        let mut said: Said = ask(self.handler, whole).await.map_err(garbled)?;
+        while let Some(source) = said.more {
+            let piece: Said = ask(source, ()).await.map_err(garbled)?;
+            live.text(&piece.text);
+            said.extend(piece);
+        }
+        match said.failure.take() {
+            Some((kind, message)) => {
+                Err(Failure::new(kind, message).with_partial(said.over(Reply::default())))
+            }
+            None => Ok(said.over(Reply::default())),
+        }
     }
 }

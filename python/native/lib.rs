@@ -5,6 +5,7 @@
 
 mod agent;
 mod callbacks;
+mod journal;
 mod mailbox;
 mod messages;
 mod run;
@@ -24,11 +25,12 @@ mod _native {
     use super::{
         agent::{Agent, Tool},
         callbacks::Hook,
+        journal::{Journal, Recording, StoredSession},
         mailbox::{Mailbox, Question},
         messages::media_url,
         parse_yaml, read_dotenv,
-        run::{Job, Journal, Session, Stopped, start},
-        runtime::shutdown,
+        run::{Job, Session, Stopped, start},
+        runtime::{Pause, pause, shutdown},
         settings::{Model, Settings},
         suggest,
     };
@@ -57,6 +59,23 @@ fn mistake(cause: impl Display) -> PyErr {
     SetupError::new_err(cause.to_string())
 }
 
+/// The exception for an error that arose outside any run.
+fn raise(error: depute::Error) -> PyErr {
+    if error.kind() == depute::ErrorKind::Setup {
+        return mistake(error);
+    }
+    let kind = serde_json::json!(error.kind());
+    Python::attach(|python| {
+        let errors = python.import("depute._errors")?;
+        errors.call_method1("of_kind", (kind.as_str(), error.to_string())).map(PyErr::from_value)
+    })
+    .unwrap_or_else(|trouble| trouble)
+}
+
+fn write(value: &impl serde::Serialize) -> PyResult<String> {
+    serde_json::to_string(value).map_err(mistake)
+}
+
 fn read<T: serde::de::DeserializeOwned>(json: &[u8]) -> PyResult<T> {
     serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_slice(json)).map_err(
         |error| {
@@ -68,9 +87,9 @@ fn read<T: serde::de::DeserializeOwned>(json: &[u8]) -> PyResult<T> {
     )
 }
 
-fn seconds(value: f64) -> PyResult<std::time::Duration> {
+fn seconds(name: &str, value: f64) -> PyResult<std::time::Duration> {
     std::time::Duration::try_from_secs_f64(value)
-        .map_err(|_| mistake("`timeout` must be a number of seconds above 0"))
+        .map_err(|_| mistake(format!("`{name}` must be a number of seconds above 0")))
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -1,6 +1,6 @@
 //! Messages as Python sees them, whatever the provider: in the shape of Anthropic's.
 
-use depute::{Arguments, Content, Media, Message, Part, Reply, ToolCall, ToolResult};
+use depute::{Content, ErrorKind, Media, Message, Part, Reply, ToolCall, ToolResult, Usage};
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
@@ -211,15 +211,23 @@ fn import_turn(turn: &Turn, messages: &mut Vec<Message>) -> Result<(), String> {
 /// A reply as hooks and scripted models see it.
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Said {
-    text: String,
+    pub(crate) text: String,
     calls: Vec<Called>,
+    usage: Option<Usage>,
+    #[serde(default)]
+    commentary: String,
+    /// From a model: the Python object that has its next piece, or why it has failed.
+    #[serde(skip_serializing)]
+    pub(crate) more: Option<u64>,
+    #[serde(skip_serializing)]
+    pub(crate) failure: Option<(ErrorKind, String)>,
 }
 
 #[derive(Deserialize, Serialize)]
 struct Called {
     id: String,
     name: String,
-    input: Arguments,
+    input: Box<RawValue>,
 }
 
 impl Said {
@@ -227,9 +235,24 @@ impl Said {
         let call = |c: &ToolCall| Called {
             id: c.id.clone(),
             name: c.name.clone(),
-            input: c.arguments.clone(),
+            input: Blocks::new(&c.arguments).0,
         };
-        Self { text: reply.text.clone(), calls: reply.calls.iter().map(call).collect() }
+        Self {
+            text: reply.text.clone(),
+            calls: reply.calls.iter().map(call).collect(),
+            usage: Some(reply.usage),
+            commentary: reply.commentary.clone(),
+            more: None,
+            failure: None,
+        }
+    }
+
+    /// Adds the next piece of a streamed reply.
+    pub(crate) fn extend(&mut self, piece: Self) {
+        self.text += &piece.text;
+        self.calls.extend(piece.calls);
+        (self.usage, self.more, self.failure) =
+            (piece.usage.or(self.usage), piece.more, piece.failure);
     }
 
     /// Replaces what a reply says, and keeps the rest of it.
@@ -237,11 +260,13 @@ impl Said {
         let calls = self.calls.into_iter().map(|Called { id, name, input }| {
             // Python saw `{}` for arguments that were broken, and must not make those runnable.
             let broken = reply.calls.iter().find(|old| {
-                old.defect.is_some() && (&old.id, &old.name, &old.arguments) == (&id, &name, &input)
+                old.defect.is_some()
+                    && (&old.id, &old.name, old.arguments.as_str()) == (&id, &name, input.get())
             });
-            broken.cloned().unwrap_or_else(|| ToolCall::parse(id, name, input.as_str()))
+            broken.cloned().unwrap_or_else(|| ToolCall::parse(id, name, input.get()))
         });
         (reply.text, reply.calls) = (self.text, calls.collect());
+        reply.usage = self.usage.unwrap_or(reply.usage);
         reply
     }
 }

@@ -3,61 +3,57 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, mpsc};
 
-use depute::{CallId, Error, Event, Input, MemoryJournal, Outcome, Run, Schema};
+use depute::{
+    Budget, CallId, Error, Event, Fork, Input, Message, Outcome, Run, Schema, ToolResult,
+};
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use serde_json::value::RawValue;
 use tokio::sync::oneshot;
 
 use crate::agent::Agent;
 use crate::callbacks::Hook;
+use crate::journal::{Journal, Recording, StoredSession};
 use crate::mailbox::{LINE, Letter, Line, Mailbox};
 use crate::messages::{Blocks, Returned, export, import};
 use crate::settings::{Layer, apply};
-use crate::{Maybe, lock, mistake, read, runtime};
+use crate::{Maybe, lock, mistake, read, runtime, write};
 
+/// A session, and the messages that it was last given.
 #[pyclass(frozen)]
-pub(crate) struct Session(depute::Session);
+pub(crate) struct Session(depute::Session, Mutex<Vec<Message>>);
 
 #[pymethods]
 impl Session {
     #[new]
     fn new(window: Option<usize>, text_only: bool) -> Self {
         let session = depute::Session::new().maybe(window, depute::Session::window);
-        Self(if text_only { session.text_only() } else { session })
+        Self(if text_only { session.text_only() } else { session }, Mutex::default())
     }
 
-    /// How many messages it holds.
-    fn size(&self) -> usize {
-        self.0.messages().len()
+    fn messages(&self) -> PyResult<String> {
+        write(&export(&self.0.messages()))
     }
 
-    /// The messages from `start` on, as JSON.
-    fn messages(&self, start: usize) -> PyResult<String> {
-        serde_json::to_string(export(&self.0.messages()).get(start..).unwrap_or_default())
-            .map_err(mistake)
+    /// Whether the messages that it was given are gone, and all the others.
+    fn news(&self) -> PyResult<String> {
+        let (messages, given) = (self.0.messages(), lock(&self.1));
+        let is_whole = !messages.starts_with(&given);
+        write(&(is_whole, &export(&messages)[if is_whole { 0 } else { given.len() }..]))
     }
 
     fn set_messages(&self, json: &[u8]) -> PyResult<()> {
-        self.0.set_messages(import(&read::<Vec<_>>(json)?).map_err(mistake)?).map_err(mistake)
-    }
-}
-
-#[pyclass(frozen)]
-#[derive(Default)]
-pub(crate) struct Journal(MemoryJournal);
-
-#[pymethods]
-impl Journal {
-    #[new]
-    fn new() -> Self {
-        Self::default()
+        let messages = import(&read::<Vec<_>>(json)?).map_err(mistake)?;
+        self.0.set_messages(messages.clone()).map_err(mistake)?;
+        *lock(&self.1) = messages;
+        Ok(())
     }
 }
 
 /// How a run ended.
 #[pyclass(frozen)]
-pub(crate) struct Stopped(Result<Outcome, Error>);
+pub(crate) struct Stopped(pub(crate) Result<Outcome, Error>);
 
 #[pymethods]
 impl Stopped {
@@ -86,13 +82,30 @@ impl Stopped {
             partial_text: error.partial_text(),
             unfinished: error.unfinished_calls(),
         });
-        serde_json::to_string(&Ending { event, details }).map_err(mistake)
+        write(&Ending { event, details })
     }
 
     /// What a finished run added to the conversation, as JSON.
     fn messages(&self) -> PyResult<String> {
         let messages = if let Ok(Outcome::Done(done)) = &self.0 { &done.messages[..] } else { &[] };
-        serde_json::to_string(&export(messages)).map_err(mistake)
+        write(&export(messages))
+    }
+
+    /// A paused run's conversation with these results, as JSON.
+    fn messages_with(&self, results: &[u8]) -> PyResult<String> {
+        let Ok(Outcome::Paused(paused)) = &self.0 else {
+            return Err(mistake("the run is not paused"));
+        };
+        let mut results: HashMap<CallId, Returned> = read(results)?;
+        let mut fault = None;
+        let messages = paused.messages_with(|call| {
+            let result =
+                results.remove(&call.id).ok_or_else(|| format!("call {} has no result", call.id));
+            result
+                .and_then(Returned::into_result)
+                .unwrap_or_else(|cause| ToolResult::error(fault.insert(cause)))
+        });
+        fault.map_or_else(|| write(&export(&messages)), |fault| Err(mistake(fault)))
     }
 }
 
@@ -100,10 +113,14 @@ impl Stopped {
 struct RunSpec {
     prompt: Option<Blocks>,
     context: Option<String>,
-    /// A list of Chat Completions messages, in place of a prompt.
-    messages: Option<Value>,
+    /// A list of messages, in place of a prompt.
+    messages: Option<Box<RawValue>>,
     /// The id of a run in the journal, in place of either.
     run: Option<String>,
+    /// Where to branch the recording, which is otherwise replayed.
+    fork: Option<ForkSpec>,
+    budget: Option<Budget>,
+    is_cancelled: bool,
     mode: Option<String>,
     max_turns: Option<u32>,
     skip_planning_if_no_tools: Option<bool>,
@@ -114,15 +131,55 @@ struct RunSpec {
     results: Option<HashMap<CallId, Returned>>,
 }
 
+#[derive(Deserialize)]
+struct ForkSpec {
+    at: usize,
+    prompt: Option<Blocks>,
+    result: Option<Returned>,
+}
+
+impl ForkSpec {
+    fn of(self, recording: &depute::Recording) -> Result<Fork, String> {
+        Ok(recording
+            .at(self.at)
+            .maybe(self.prompt.as_ref().map(Blocks::content).transpose()?, Fork::prompt)
+            .maybe(self.result.map(Returned::into_result).transpose()?, Fork::result))
+    }
+}
+
+/// Messages as Chat Completions has them, or as we give them out. Text is the same in both.
+fn read_messages(json: &str) -> PyResult<Input> {
+    let messages: Value = read(json.as_bytes())?;
+    let mut blocks =
+        messages.as_array().into_iter().flatten().filter_map(|m| m["content"].as_array()).flatten();
+    match blocks
+        .any(|block| matches!(block["type"].as_str(), Some("tool_use" | "image" | "document")))
+    {
+        true => import(&read::<Vec<_>>(json.as_bytes())?).map(Input::from).map_err(mistake),
+        false => Input::from_openai(&messages).map_err(mistake),
+    }
+}
+
 impl RunSpec {
-    fn begin(&self, agent: &depute::Agent, journal: Option<&MemoryJournal>) -> PyResult<Run> {
-        Ok(match (&self.prompt, &self.messages, self.run.as_ref().zip(journal)) {
+    fn begin(
+        &mut self,
+        agent: &depute::Agent,
+        journal: Option<&Journal>,
+        recording: Option<&Recording>,
+    ) -> PyResult<Run> {
+        Ok(match (&self.prompt, &self.messages, self.run.as_ref().zip(journal), recording) {
             (Some(prompt), ..) => {
                 let context = self.context.clone().unwrap_or_default();
                 agent.run(Input::task(prompt.content().map_err(mistake)?, context))
             }
-            (_, Some(messages), _) => agent.run(Input::from_openai(messages).map_err(mistake)?),
-            (.., Some((id, journal))) => agent.resume(journal, id.parse().map_err(mistake)?),
+            (_, Some(messages), ..) => agent.run(read_messages(messages.get())?),
+            (.., Some((id, journal)), _) => {
+                agent.resume(&journal.any, id.parse().map_err(mistake)?)
+            }
+            (.., Some(Recording(recording))) => match self.fork.take() {
+                Some(fork) => agent.fork(fork.of(recording).map_err(mistake)?),
+                None => agent.replay(recording),
+            },
             _ => return Err(mistake("a run needs a prompt")),
         })
     }
@@ -136,6 +193,7 @@ impl RunSpec {
                     .map_err(|fault: String| mistake(fault))?,
                 Run::mode,
             )
+            .maybe(self.budget, Run::budget)
             .maybe(self.max_turns, Run::max_turns)
             .maybe(self.skip_planning_if_no_tools, Run::skip_planning_if_no_tools)
             .maybe(self.output.map(Schema::new), Run::output_schema)
@@ -159,13 +217,20 @@ pub(crate) enum Origin<'py> {
     Stopped(PyRef<'py, Stopped>),
 }
 
+#[derive(FromPyObject)]
+pub(crate) enum AnySession<'py> {
+    InMemory(PyRef<'py, Session>),
+    Stored(PyRef<'py, StoredSession>),
+}
+
 /// What a run takes that JSON cannot hold.
 #[derive(FromPyObject)]
 pub(crate) struct Attachments<'py>(
     Layer<'py>,
     Vec<PyRef<'py, Hook>>,
-    Option<PyRef<'py, Session>>,
+    Option<AnySession<'py>>,
     Option<PyRef<'py, Journal>>,
+    Option<PyRef<'py, Recording>>,
 );
 
 /// Starts a run whose letters go to `mailbox` under the number `job`.
@@ -178,9 +243,11 @@ pub(crate) fn start(
     job: u64,
     streams: bool,
 ) -> PyResult<Job> {
-    let (spec, Attachments(layer, hooks, session, journal)) = (read::<RunSpec>(spec)?, with);
+    let (mut spec, Attachments(layer, hooks, session, journal, recording)) =
+        (read::<RunSpec>(spec)?, with);
+    let is_cancelled = spec.is_cancelled;
     let run = match &origin {
-        Origin::Agent(agent) => spec.begin(&agent.0, journal.as_ref().map(|journal| &journal.0))?,
+        Origin::Agent(agent) => spec.begin(&agent.0, journal.as_deref(), recording.as_deref())?,
         Origin::Stopped(stopped) => match &stopped.0 {
             Ok(Outcome::Paused(paused)) => Some(paused.resume()),
             Ok(Outcome::Done(_)) => None,
@@ -193,11 +260,14 @@ pub(crate) fn start(
         layer,
         [Run::settings, Run::planning, Run::tool_calling, Run::final_response],
     )
-    .maybe(session, |run, session| run.session(&session.0))
-    .maybe(journal, |run, journal| run.journal(&journal.0));
+    .maybe(journal, |run, journal| run.journal(&journal.any))
+    .maybe(session, |run, session| match session {
+        AnySession::InMemory(session) => run.session(&session.0),
+        AnySession::Stored(session) => run.stored_session(&session.0),
+    });
     let ((cancel, cancelled), (ending, ended)) = (oneshot::channel(), mpsc::sync_channel(0));
     let run = hooks.iter().fold(run, |run, hook| run.hook(Hook::clone(hook))).cancel_on(cancelled);
-    let line = mailbox.line(job);
+    let (line, cancel) = (mailbox.line(job), (!is_cancelled).then_some(cancel));
     runtime::spawn(LINE.scope(line.clone(), async move {
         let ended = if streams { relay(run, &line).await } else { Some(run.await) };
         ended.into_iter().for_each(|ended| line.post(Letter::Ended(Stopped(ended))));
@@ -222,18 +292,20 @@ async fn relay(run: Run, line: &Line) -> Option<Result<Outcome, Error>> {
 #[pyclass(frozen)]
 pub(crate) struct Job {
     process: u32,
-    link: Mutex<Option<(oneshot::Sender<()>, mpsc::Receiver<()>)>>,
+    link: Mutex<Option<(Option<oneshot::Sender<()>>, mpsc::Receiver<()>)>>,
 }
 
 #[pymethods]
 impl Job {
     /// Returns once the run has stopped, so that its session is up to date.
-    fn cancel(&self) {
+    fn cancel(&self, python: Python) {
+        let link = lock(&self.link).take().filter(|_| self.process == std::process::id());
         if let Some((cancel, ended)) =
-            lock(&self.link).take().filter(|_| self.process == std::process::id())
+            link.filter(|(_, ended)| ended.try_recv() == Err(mpsc::TryRecvError::Empty))
         {
             drop(cancel);
-            let _ = ended.recv_timeout(runtime::GRACE);
+            // A journal that is written in Python has yet to store the ending.
+            let _ = python.detach(move || ended.recv_timeout(runtime::GRACE));
         }
     }
 }

@@ -65,6 +65,35 @@ fn start() -> std::io::Result<Engine> {
     Ok(Engine { process: std::process::id(), handle, stop, stopped })
 }
 
+/// While it lives, no run makes progress.
+#[pyclass(frozen)]
+pub(crate) struct Pause {
+    process: u32,
+    resume: Option<mpsc::Sender<()>>,
+}
+
+/// The thread at the other end did not come with a fork, and may have held the channel's lock.
+impl Drop for Pause {
+    fn drop(&mut self) {
+        std::mem::forget(self.resume.take_if(|_| self.process != std::process::id()));
+    }
+}
+
+#[pyfunction]
+pub(crate) fn pause() -> Pause {
+    let ((paused, is_paused), (resume, resumed)) = (mpsc::channel::<()>(), mpsc::channel());
+    if let Some(engine) =
+        lock(&ENGINE).as_ref().filter(|engine| engine.process == std::process::id())
+    {
+        engine.handle.spawn(async move {
+            drop(paused);
+            let _ = resumed.recv();
+        });
+        let _ = is_paused.recv_timeout(GRACE);
+    }
+    Pause { process: std::process::id(), resume: Some(resume) }
+}
+
 /// Drops every run in flight, so that no command outlives the interpreter.
 #[pyfunction]
 pub(crate) fn shutdown() {

@@ -24,6 +24,7 @@ struct ModelSpec {
     timeout: Option<f64>,
     retries: Option<u32>,
     price: Option<Price>,
+    context_window: Option<u64>,
     max_concurrent: Option<u32>,
     requests_per_minute: Option<u32>,
 }
@@ -47,9 +48,10 @@ impl Model {
             .maybe(spec.base_url, Model::base_url)
             .maybe(spec.api_key_env, Model::api_key_env)
             .maybe(spec.api_key, Model::api_key)
-            .maybe(spec.timeout.map(seconds).transpose()?, Model::timeout)
+            .maybe(spec.timeout.map(|limit| seconds("timeout", limit)).transpose()?, Model::timeout)
             .maybe(spec.retries, Model::retries)
             .maybe(spec.price, Model::price)
+            .maybe(spec.context_window, Model::context_window)
             .maybe(spec.max_concurrent, Model::max_concurrent)
             .maybe(spec.requests_per_minute, Model::requests_per_minute);
         model = spec
@@ -152,7 +154,7 @@ impl Settings {
                     .copied()
                     .chain(other_keys.iter().map(String::as_str));
                 return Err(mistake(format!(
-                    "unknown key `{name}`; {}",
+                    "unknown key `{name}`; {} (`extra_body` sends any other field as it is)",
                     depute_core::suggest(&name, known)
                 )));
             }

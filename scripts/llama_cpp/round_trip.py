@@ -58,7 +58,7 @@ def serving() -> Iterator[subprocess.Popen[bytes]]:
 def check_run(url: str, stream: bool) -> None:
     command = [str(DEPUTE), "run", str(HERE / "team.yaml"), "Check the stock: tent", "--json"]
     run = subprocess.run(
-        command if stream else [*command, "--no-stream"],
+        [*command, "--no-journal", *([] if stream else ["--no-stream"])],
         env={**ENV, "LLAMA_BASE_URL": f"{url}/v1"},
         cwd=MODEL.parent,  # Away from any .env file.
         stdout=subprocess.PIPE,

@@ -2,43 +2,68 @@
 
 use std::io::IsTerminal;
 
+use clap::Args;
 use console::style;
-use depute::{Agent, Error, ErrorKind, Event, Paused, Reason, Run, Session};
+use depute::{Agent, Error, ErrorKind, Event, Paused, Reason, Run, Session, SqliteJournal};
 
+use crate::follow::{describe, warm_up};
 use crate::keyboard::{Keyboard, Typed};
+use crate::options::{StartOptions, TeamOptions};
 use crate::progress::Tree;
-use crate::run::{describe, warm_up};
 use crate::terminal::{note, one_line, print, report};
-use crate::{RunOptions, Status, signals};
+use crate::{Status, signals};
 
 const HELP: &str =
     "Ctrl-C cancels a turn, /clear forgets the conversation, Ctrl-D or /exit leaves.";
 
-pub(crate) async fn chat(agent: &Agent, options: RunOptions) -> Result<Status, Error> {
-    warm_up(agent).await?;
-    if std::io::stdin().is_terminal() {
-        note(style(format!("Talking with {}. {HELP}", one_line(agent.name()))).dim().for_stderr());
-    }
-    tokio::select! {
-        ended = converse(agent, options) => ended.map(|()| Status::Done),
-        () = signals::termination()? => Ok(Status::Failed),
-    }
+#[derive(Args)]
+pub(crate) struct Chat {
+    #[command(flatten)]
+    team: TeamOptions,
+    #[command(flatten)]
+    options: StartOptions,
 }
 
-async fn converse(agent: &Agent, options: RunOptions) -> Result<(), Error> {
-    let (keyboard, session) = (Keyboard::new()?, Session::new());
-    loop {
-        let line = match keyboard.prompt().await? {
-            Typed::Line(line) => line,
-            Typed::CtrlC => continue,
-            Typed::CtrlD => return Ok(()),
-        };
-        match line.trim() {
-            "" => {}
-            "/exit" | "/quit" => return Ok(()),
-            "/clear" => session.clear(),
-            other if is_command(other) => note(HELP),
-            prompt => turn(options.apply(agent.run(prompt)).session(&session), &keyboard).await?,
+impl Chat {
+    pub(crate) async fn perform(self) -> Result<Status, Error> {
+        let (agent, journal) = (self.team.open()?.build()?, self.options.journal()?);
+        warm_up(&agent).await?;
+        if std::io::stdin().is_terminal() {
+            note(
+                style(format!("Talking with {}. {HELP}", one_line(agent.name())))
+                    .dim()
+                    .for_stderr(),
+            );
+        }
+        tokio::select! {
+            ended = self.converse(&agent, journal.as_ref()) => ended.map(|()| Status::Done),
+            () = signals::termination()? => Ok(Status::Failed),
+        }
+    }
+
+    async fn converse(&self, agent: &Agent, journal: Option<&SqliteJournal>) -> Result<(), Error> {
+        let (keyboard, session) = (Keyboard::new()?, Session::new());
+        loop {
+            let line = match keyboard.prompt().await? {
+                Typed::Line(line) => line,
+                Typed::CtrlC => continue,
+                Typed::CtrlD => return Ok(()),
+            };
+            match line.trim() {
+                "" => {}
+                "/exit" | "/quit" => return Ok(()),
+                "/clear" if self.options.session.is_some() => {
+                    note(
+                        "This conversation is stored. `depute delete --session NAME` deletes its runs.",
+                    );
+                }
+                "/clear" => session.clear(),
+                other if is_command(other) => note(HELP),
+                prompt => {
+                    let run = agent.run(prompt).session(&session);
+                    turn(self.options.apply(run, journal), &keyboard).await?;
+                }
+            }
         }
     }
 }
@@ -63,7 +88,7 @@ async fn turn(mut run: Run, keyboard: &Keyboard) -> Result<(), Error> {
                 if !tree.shows_lead() {
                     print(&done.text)?;
                 }
-                tree.summarise(done.usage);
+                tree.summarise(done.usage, None);
             }
             Some(Event::Paused(paused)) => match answer(&paused, keyboard).await? {
                 Some(resumed) => {

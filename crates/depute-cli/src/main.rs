@@ -2,18 +2,20 @@
 
 mod chat;
 mod check;
-
+mod follow;
 mod keyboard;
+mod options;
 mod progress;
 mod run;
+mod runs;
+mod show;
 mod signals;
 mod terminal;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
-use depute::{Agent, Error, ErrorKind, Failure, Mode, TeamFile};
+use clap::Parser;
+use depute::{Error, ErrorKind, Failure, TeamFile};
 
 /// Runs teams of LLM agents.
 #[derive(Parser)]
@@ -22,66 +24,30 @@ use depute::{Agent, Error, ErrorKind, Failure, Mode, TeamFile};
     after_help = "Exit status: 0 done, 1 failed, 2 a mistake in the command or file, 3 paused."
 )]
 enum Cli {
-    #[command(flatten)]
-    Team(TeamCommand),
+    /// Run a team once: the answer goes to standard output, progress to standard error
+    Run(run::Start),
+    /// Talk with a team in the terminal
+    Chat(chat::Chat),
+    /// Validate a team file and draw the team, without calling a model
+    Check(options::TeamOptions),
+    /// Continue a run that paused, failed or crashed
+    Resume(run::Resume),
+    /// List runs, the latest first
+    Runs(runs::List),
+    /// Draw one run as a tree, with time, tokens and cost
+    Show(show::Show),
+    /// Check offline that today's team file takes each step of a run as it was recorded
+    Replay(run::Replay),
+    /// Start a new run from a step of another
+    Fork(run::Fork),
+    /// Write a run to one file, for a replay test
+    Export(runs::Export),
+    /// Delete runs, or a session
+    Delete(runs::Delete),
+    /// Delete the runs that finished or failed long ago
+    Prune(runs::Prune),
     /// Print the JSON Schema of team files, for editors
     Schema,
-}
-
-#[derive(Subcommand)]
-enum TeamCommand {
-    /// Run a team once: the answer goes to standard output, progress to standard error
-    Run {
-        #[command(flatten)]
-        team: TeamOptions,
-        /// What to ask; `-` reads it from standard input
-        prompt: String,
-        /// Add an image or a PDF to the prompt
-        #[arg(long, value_name = "FILE")]
-        attach: Vec<PathBuf>,
-        /// Print each event as a line of JSON
-        #[arg(long)]
-        json: bool,
-        #[command(flatten)]
-        options: RunOptions,
-    },
-    /// Talk with a team in the terminal
-    Chat {
-        #[command(flatten)]
-        team: TeamOptions,
-        #[command(flatten)]
-        options: RunOptions,
-    },
-    /// Validate a team file and draw the team, without calling a model
-    Check {
-        #[command(flatten)]
-        team: TeamOptions,
-    },
-}
-
-#[derive(Args)]
-struct TeamOptions {
-    /// The team file
-    file: PathBuf,
-    /// Run every agent on this model: PROVIDER:NAME, or `local`
-    #[arg(long)]
-    model: Option<String>,
-}
-
-#[derive(Args, Clone, Copy)]
-struct RunOptions {
-    /// Ask models for whole replies instead of streams
-    #[arg(long)]
-    no_stream: bool,
-    /// Which of the lead's calls run: auto, disable, agent-only or tool-only
-    #[arg(long, default_value = "auto")]
-    mode: Mode,
-}
-
-impl RunOptions {
-    fn apply(self, run: depute::Run) -> depute::Run {
-        if self.no_stream { run.mode(self.mode).whole_replies() } else { run.mode(self.mode) }
-    }
 }
 
 /// The exit status.
@@ -111,12 +77,6 @@ fn main() -> ExitCode {
 }
 
 fn start(cli: Cli) -> Result<Status, Error> {
-    let command = match cli {
-        Cli::Team(command) => command,
-        Cli::Schema => {
-            return terminal::print(&format!("{:#}", TeamFile::schema())).map(|()| Status::Done);
-        }
-    };
     for (name, value) in depute::read_dotenv()? {
         if std::env::var_os(&name).is_none() {
             #[expect(unsafe_code, reason = "no other thread exists yet")]
@@ -127,13 +87,21 @@ fn start(cli: Cli) -> Result<Status, Error> {
     }
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(io_error)?;
+    let done = |ended: Result<(), Error>| ended.map(|()| Status::Done);
     let status = runtime.block_on(async {
-        match command {
-            TeamCommand::Run { team, prompt, attach, json, options } => {
-                run::run(&team, prompt, &attach, json, options).await
-            }
-            TeamCommand::Chat { team, options } => chat::chat(&team.load()?, options).await,
-            TeamCommand::Check { team } => check::check(&team.open()?),
+        match cli {
+            Cli::Run(command) => command.perform().await,
+            Cli::Chat(command) => command.perform().await,
+            Cli::Check(team) => check::check(&team.open()?),
+            Cli::Resume(command) => command.perform().await,
+            Cli::Runs(command) => done(command.perform().await),
+            Cli::Show(command) => done(command.perform().await),
+            Cli::Replay(command) => command.perform().await,
+            Cli::Fork(command) => command.perform().await,
+            Cli::Export(command) => done(command.perform().await),
+            Cli::Delete(command) => done(command.perform().await),
+            Cli::Prune(command) => done(command.perform().await),
+            Cli::Schema => done(terminal::print(&format!("{:#}", TeamFile::schema()))),
         }
     });
     // A model or a tool that was cancelled may still be busy on a thread.
@@ -141,19 +109,10 @@ fn start(cli: Cli) -> Result<Status, Error> {
     status
 }
 
-impl TeamOptions {
-    fn open(&self) -> Result<TeamFile, Error> {
-        let file = TeamFile::open(&self.file)?.default_model("local");
-        #[cfg(feature = "local")]
-        let file = file.provider("local", depute_local::named);
-        Ok(self.model.iter().fold(file, |file, model| file.model(model)))
-    }
-
-    fn load(&self) -> Result<Agent, Error> {
-        self.open()?.build()
-    }
-}
-
 fn io_error(error: std::io::Error) -> Error {
     Failure::new(ErrorKind::Unavailable, error.to_string()).into()
+}
+
+fn mistake(message: impl Into<String>) -> Error {
+    Failure::setup(message).into()
 }

@@ -8,10 +8,10 @@ use std::io::IsTerminal;
 use std::time::{Duration, Instant};
 
 use console::{StyledObject, Term, style, truncate_str};
-use depute::{AgentPath, CallId, Event, FrameId, Stage, Usage};
+use depute::{AgentPath, CallId, Event, FrameId, RunId, Stage, Usage};
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
-use crate::terminal::{harmless, note, one_line};
+use crate::terminal::{dollars, harmless, note, one_line};
 
 const TICK: Duration = Duration::from_millis(100);
 
@@ -63,6 +63,7 @@ impl Tree {
                     Stage::ToolCalling => "choosing tools",
                     Stage::FinalResponse => "answering",
                     Stage::Turn => "thinking",
+                    Stage::Summary => "summarising",
                 },
             ),
             Event::TextDelta { agent, text } => self.text(agent, text),
@@ -83,6 +84,7 @@ impl Tree {
                 self.status(agent, "");
             }
             Event::Plan { agent, text } => self.entry(agent, style("plans").dim(), text),
+            Event::Summary { agent, text } => self.entry(agent, style("summarises").dim(), text),
             Event::ToolStarted(call) => {
                 self.status(&call.agent, &format!("{} {}", call.name, call.arguments))
             }
@@ -112,16 +114,14 @@ impl Tree {
             .for_each(|worker| worker.bar.finish_and_clear());
     }
 
-    pub(crate) fn summarise(&self, usage: Usage) {
+    pub(crate) fn summarise(&self, usage: Usage, run: Option<RunId>) {
         if self.screen.is_some() {
             let (read, written, time) =
                 (usage.input_tokens, usage.output_tokens, self.started.elapsed().as_secs_f64());
-            let cost = usage
-                .cost
-                .filter(|cost| *cost > 0.0)
-                .map_or(String::new(), |cost| format!(", ${cost:.4}"));
+            let cost = dollars(usage).map_or(String::new(), |cost| format!(", {cost}"));
+            let run = run.map_or(String::new(), |run| format!(", run {run}"));
             note(
-                style(format!("{read} tokens in, {written} out{cost}, {time:.1} s"))
+                style(format!("{read} tokens in, {written} out{cost}, {time:.1} s{run}"))
                     .dim()
                     .for_stderr(),
             );

@@ -1,72 +1,54 @@
-//! `depute run`.
+//! The commands that drive a run: `run`, `resume`, `replay` and `fork`.
 
 use std::path::{Path, PathBuf};
 
-use depute::{
-    Agent, Content, Error, ErrorKind, Event, Failure, Media, Reason, Waiting, serde_json,
-};
+use clap::Args;
+use depute::{CallId, Content, Error, Failure, Media, Run};
 
-use crate::progress::Tree;
-use crate::terminal::{harmless, is_control, note, print, report};
-use crate::{RunOptions, Status, TeamOptions, signals};
+use crate::follow::{Output, warm_up};
+use crate::options::{JournalOptions, RecordedTeam, RunOptions, StartOptions, TeamOptions, stored};
+use crate::terminal::note;
+use crate::{Status, mistake};
 
-pub(crate) async fn run(
-    team: &TeamOptions,
+#[derive(Args)]
+pub(crate) struct Start {
+    #[command(flatten)]
+    team: TeamOptions,
+    /// What to ask; `-` reads it from standard input
     prompt: String,
-    attachments: &[PathBuf],
-    json: bool,
-    options: RunOptions,
-) -> Result<Status, Error> {
-    let prepare = async {
-        let agent = team.load()?;
-        let prompt = if prompt == "-" { read_prompt()? } else { prompt };
-        let prompt = attachments
-            .iter()
-            .try_fold(Content::from(prompt), |all, path| read_media(path).map(|m| all.with(m)))?;
-        if prompt.is_blank() {
-            return Err(Failure::setup("the prompt is empty").into());
-        }
-        warm_up(&agent).await?;
-        Ok::<_, Error>(options.apply(agent.run(prompt)).cancel_on(signals::any()?))
-    };
-    let mut events = match prepare.await {
-        Ok(run) => run.stream(),
-        Err(error) if json => return print_json(&Event::Failed(error.clone())).and(Err(error)),
-        Err(error) => return Err(error),
-    };
-    let mut tree = (!json).then(|| Tree::new(false));
-    while let Some(event) = events.next().await {
-        match &mut tree {
-            Some(tree) => tree.show(&event),
-            None => print_json(&event)?,
-        }
-        let (status, usage) = match &event {
-            Event::Done(done) => (Status::Done, done.usage),
-            Event::Paused(paused) => (Status::Paused, paused.usage),
-            Event::Failed(error) => (Status::of(error), error.usage()),
-            _ => continue,
-        };
-        if let Some(tree) = &mut tree {
-            tree.clear();
-            conclude(&event)?;
-            tree.summarise(usage);
-        }
-        return Ok(status);
-    }
-    Ok(Status::Failed)
+    /// Add an image or a PDF to the prompt
+    #[arg(long, value_name = "FILE")]
+    attach: Vec<PathBuf>,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    options: StartOptions,
 }
 
-/// Gets the models ready before the tree is drawn, since a download draws a bar of its own.
-pub(crate) async fn warm_up(agent: &Agent) -> Result<(), Error> {
-    tokio::select! {
-        ready = agent.warm_up() => ready,
-        () = signals::any()? => Err(Failure::new(ErrorKind::Cancelled, "cancelled").into()),
+impl Start {
+    pub(crate) async fn perform(self) -> Result<Status, Error> {
+        let prepare = async {
+            let agent = self.team.open()?.build()?;
+            let prompt =
+                Content::from(if self.prompt == "-" { read_prompt()? } else { self.prompt });
+            let prompt = self
+                .attach
+                .iter()
+                .try_fold(prompt, |all, path| read_media(path).map(|m| all.with(m)))?;
+            if prompt.is_blank() {
+                return Err(mistake("the prompt is empty"));
+            }
+            let journal = self.options.journal()?;
+            warm_up(&agent).await?;
+            Ok(self.options.apply(agent.run(prompt), journal.as_ref()))
+        };
+        self.output.follow(prepare.await, self.options.words()).await.map(|(status, _)| status)
     }
 }
 
 fn read_prompt() -> Result<String, Error> {
     let text = std::io::read_to_string(std::io::stdin());
-    let text = text.map_err(|error| Failure::setup(format!("cannot read the prompt: {error}")))?;
+    let text = text.map_err(|error| mistake(format!("cannot read the prompt: {error}")))?;
     Ok(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).into())
 }
 
@@ -77,32 +59,114 @@ fn read_media(path: &Path) -> Result<Media, Failure> {
         .map_err(|failure| failure.within(format_args!("cannot attach {}", path.display())))
 }
 
-fn print_json(event: &Event) -> Result<(), Error> {
-    let line = serde_json::to_string(event).map_err(|error| crate::io_error(error.into()))?;
-    // JSON lets these stand bare, and the reader may pass the line on to a terminal.
-    let escape = |c: char| if is_control(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
-    print(&if line.contains(is_control) { line.chars().map(escape).collect() } else { line })
+#[derive(Args)]
+pub(crate) struct Resume {
+    /// A run's id, or `latest`
+    run: String,
+    /// Let a waiting call run; one that is in doubt runs again
+    #[arg(long, value_name = "CALL")]
+    approve: Vec<CallId>,
+    /// Refuse a waiting call; the model is told the reason
+    #[arg(long, value_name = "CALL[=REASON]", value_parser = denial)]
+    deny: Vec<(CallId, String)>,
+    /// Supply the result of a waiting call, which then does not run
+    #[arg(long, value_name = "CALL=TEXT", value_parser = result)]
+    result: Vec<(CallId, String)>,
+    #[command(flatten)]
+    team: RecordedTeam,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    options: RunOptions,
 }
 
-fn conclude(last: &Event) -> Result<(), Error> {
-    match last {
-        Event::Done(done) => print(&done.text)?,
-        Event::Failed(error) => report(error),
-        Event::Paused(paused) => {
-            note("The run has paused. `depute chat` can answer these calls in place.");
-            paused.waiting.iter().for_each(|call| note(format_args!("  {}", describe(call))));
-        }
-        _ => {}
+impl Resume {
+    pub(crate) async fn perform(self) -> Result<Status, Error> {
+        let prepare = async {
+            let journal = self.options.journal.open()?;
+            let recording = stored(&journal, &self.run).await?;
+            let agent = self.team.open(&recording)?.build()?;
+            warm_up(&agent).await?;
+            let run =
+                self.approve.iter().fold(agent.resume(&journal, recording.info().id), Run::approve);
+            let run = self.deny.iter().fold(run, |run, (call, reason)| run.deny(call, reason));
+            let run =
+                self.result.iter().fold(run, |run, (call, text)| run.result(call, text.as_str()));
+            Ok(self.options.apply(run))
+        };
+        let words = self.options.journal.words().chain(self.team.words()).collect();
+        self.output.follow(prepare.await, Some(words)).await.map(|(status, _)| status)
     }
-    Ok(())
 }
 
-/// A waiting call with all of its arguments, since a person decides by them.
-pub(crate) fn describe(call: &Waiting) -> String {
-    let need = match call.reason {
-        Reason::Caller => "needs a result for",
-        Reason::InDoubt => "was interrupted in",
-        _ => "needs approval for",
-    };
-    harmless(&format!("{} {need} {} {}", call.agent, call.name, call.arguments))
+fn denial(text: &str) -> Result<(CallId, String), String> {
+    let (call, reason) = text.split_once('=').unwrap_or((text, ""));
+    Ok((call.parse::<CallId>().map_err(|error| error.to_string())?, reason.into()))
+}
+
+fn result(text: &str) -> Result<(CallId, String), String> {
+    if text.contains('=') { denial(text) } else { Err("write CALL=TEXT".into()) }
+}
+
+#[derive(Args)]
+pub(crate) struct Replay {
+    /// A run's id, `latest`, or a file from `depute export`
+    run: String,
+    #[command(flatten)]
+    team: RecordedTeam,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    journal: JournalOptions,
+}
+
+impl Replay {
+    pub(crate) async fn perform(self) -> Result<Status, Error> {
+        let recording = self.journal.recording(&self.run).await;
+        let run = recording.clone().and_then(|recording| {
+            Ok(self.team.open(&recording)?.offline().build()?.replay(&recording))
+        });
+        let (status, error) = self.output.follow(run, None).await?;
+        if recording.is_ok_and(|recording| error.is_none_or(|error| recording.ends_in(&error))) {
+            note("Every step is as it was recorded.");
+        }
+        Ok(status)
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct Fork {
+    /// A run's id, `latest`, or a file from `depute export`
+    run: String,
+    /// The first step to do anew, as `depute show` numbers them
+    #[arg(long, value_name = "STEP")]
+    at: usize,
+    /// Replace the run's prompt
+    #[arg(long, value_name = "TEXT")]
+    prompt: Option<String>,
+    /// Make this the result of the step, which must be a tool call
+    #[arg(long, value_name = "TEXT")]
+    result: Option<String>,
+    #[command(flatten)]
+    team: RecordedTeam,
+    #[command(flatten)]
+    output: Output,
+    #[command(flatten)]
+    options: RunOptions,
+}
+
+impl Fork {
+    pub(crate) async fn perform(self) -> Result<Status, Error> {
+        let prepare = async {
+            let recording = self.options.journal.recording(&self.run).await?;
+            let agent = self.team.open(&recording)?.build()?;
+            let fork = self.prompt.into_iter().fold(recording.at(self.at), depute::Fork::prompt);
+            let fork = self.result.into_iter().fold(fork, depute::Fork::result);
+            let journal = self.options.journal.create()?;
+            warm_up(&agent).await?;
+            Ok(self.options.apply(agent.fork(fork)).journal(&journal))
+        };
+        let words = self.options.journal.words().collect();
+        self.output.follow(prepare.await, Some(words)).await.map(|(status, _)| status)
+    }
 }

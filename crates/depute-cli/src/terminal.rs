@@ -3,12 +3,13 @@
 use std::io::{IsTerminal, Write};
 
 use console::style;
-use depute::Error;
+use depute::serde::Serialize;
+use depute::{Error, ErrorKind, Failure, Usage, serde_json};
 
 use crate::io_error;
 
 /// Whether a terminal would act on a character, or reorder the text around it.
-pub(crate) fn is_control(c: char) -> bool {
+fn is_control(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
@@ -36,7 +37,27 @@ pub(crate) fn print(text: &str) -> Result<(), Error> {
         true => write!(out, "{}{ending}", harmless(text)),
         false => write!(out, "{text}{ending}"),
     };
-    written.and_then(|()| out.flush()).map_err(io_error)
+    written.and_then(|()| out.flush()).map_err(|error| match error.kind() {
+        std::io::ErrorKind::BrokenPipe => Failure::new(ErrorKind::Cancelled, "").into(),
+        _ => io_error(error),
+    })
+}
+
+pub(crate) fn print_json(value: &impl Serialize) -> Result<(), Error> {
+    let line = serde_json::to_string(value).map_err(|error| io_error(error.into()))?;
+    // JSON lets these stand bare, and the reader may pass the line on to a terminal.
+    let escape = |c: char| if is_control(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    print(&if line.contains(is_control) { line.chars().map(escape).collect() } else { line })
+}
+
+/// The cost, if it is known and above zero.
+pub(crate) fn dollars(usage: Usage) -> Option<String> {
+    usage.cost.filter(|cost| *cost > 0.0).map(|cost| format!("${cost:.4}"))
+}
+
+pub(crate) fn local_time(milliseconds: u64) -> String {
+    let instant = jiff::Timestamp::from_millisecond(milliseconds.cast_signed()).unwrap_or_default();
+    instant.to_zoned_datetime(jiff::tz::TimeZone::system()).strftime("%Y-%m-%d %H:%M").to_string()
 }
 
 /// Writes a line to standard error. If that is closed, there is nobody to tell.
@@ -44,7 +65,11 @@ pub(crate) fn note(line: impl std::fmt::Display) {
     let _ = writeln!(std::io::stderr(), "{line}");
 }
 
+/// An error with no words, which is what a reader that has gone away causes, is not shown.
 pub(crate) fn report(error: &Error) {
+    if error.to_string().is_empty() {
+        return;
+    }
     note(format_args!(
         "{} {}",
         style("error:").red().bold().for_stderr(),

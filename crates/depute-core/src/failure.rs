@@ -40,6 +40,8 @@ pub enum ErrorKind {
     InvalidOutput,
     /// An agent used all its turns.
     TurnLimit,
+    /// The run reached a limit of its budget.
+    Budget,
     /// A hook refused a model call or its reply.
     Blocked,
     /// The run paused where the caller asked for an answer.
@@ -50,6 +52,10 @@ pub enum ErrorKind {
     Journal,
     /// Another writer continued the run first.
     Stale,
+    /// Another live writer is driving the run.
+    Busy,
+    /// A replay differs from its recording.
+    Diverged,
 }
 
 impl ErrorKind {
@@ -61,7 +67,7 @@ impl ErrorKind {
     /// Whether a task went badly, as opposed to the means of working on it. A sub-agent reports
     /// these to its delegator. Any other failure stops the run, to be continued where it stood:
     /// a delegator would start the task over and might repeat its side effects.
-    pub(crate) fn concerns_the_task(self) -> bool {
+    pub fn concerns_the_task(self) -> bool {
         use ErrorKind::*;
         matches!(self, ContextOverflow | CutOff | Filtered | Refused | InvalidOutput | TurnLimit)
     }

@@ -3,6 +3,7 @@
 //! Nothing here does I/O, reads a clock, draws a random number or awaits. Programs import the
 //! `depute` crate, which drives this one.
 
+mod budget;
 mod content;
 pub mod conversation;
 mod failure;
@@ -14,9 +15,11 @@ mod request;
 mod schema;
 pub mod spec;
 mod suggest;
+mod terms;
 mod usage;
 pub mod wire;
 
+pub use budget::Budget;
 pub use content::{Content, Media, Part};
 pub use failure::{ErrorKind, Failure, Retry};
 pub use ids::{CallId, FrameId, InvalidId, RunId};

@@ -2,13 +2,17 @@
 //!
 //! It holds decisions as well as results, so loading a run is a fold that needs no agent.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use serde_json::{Map, Value};
+
 use crate::spec::{History, Mode};
+pub use crate::terms::Terms;
 use crate::{
-    Arguments, CallId, Failure, FrameId, Message, Reply, RunId, Schema, Stage, ToolResult,
+    Arguments, Budget, CallId, Failure, FrameId, Message, Reply, RunId, Schema, Stage, ToolResult,
 };
 
 /// The version of the log's format.
@@ -30,6 +34,10 @@ pub struct Entry {
 pub enum Record {
     /// The run began. This is always the first record.
     Started(Arc<Start>),
+    /// The run is given these limits, in place of any earlier ones of the same kinds.
+    Budgeted(Box<Budget>),
+    /// What a frame's model is told in this stage from here on. Only a replay reads it.
+    Briefed { frame: FrameId, stage: Stage, briefing: Arc<Briefing> },
     /// A model replied.
     Replied { frame: FrameId, stage: Stage, reply: Arc<Reply> },
     /// A model call failed for good.
@@ -38,11 +46,14 @@ pub enum Record {
     Advanced { frame: FrameId, stage: Stage, note: Option<Arc<str>> },
     /// The reply was of the wrong form, and the model is told so.
     Corrected { frame: FrameId, note: Arc<str> },
+    /// The frame's oldest `messages` are to be replaced by the next reply, which is a summary of
+    /// them. The model is shown at most `bytes` of their text.
+    Compacting { frame: FrameId, messages: usize, bytes: usize },
     /// Hooks let a call through, with other arguments if they changed them. The tool's rule, if it
     /// has one, has said whether the call needs approval.
     Screened { call: CallId, arguments: Option<Arguments>, needs_approval: bool },
     /// A call waits for an answer from outside.
-    Held { call: CallId, reason: Reason },
+    Held { call: CallId, reason: Reason, terms: Option<Arc<Terms>> },
     /// A waiting call got its answer.
     Answered { call: CallId, answer: Answer },
     /// A tool is about to start. This is stored before it does.
@@ -57,7 +68,11 @@ pub enum Record {
     },
     /// A call gives its frame to `agent`, once the calls beside it have finished.
     HandedOff { call: CallId, agent: Arc<str> },
-    /// A call has the result that the model will see.
+    /// A fork's call takes the result of a precedent, counted over all of the log's, and does not run.
+    Reused { call: CallId, precedent: usize },
+    /// The model will see only so many bytes of the text of this call's result.
+    Clipped { call: CallId, bytes: usize },
+    /// A call has its result.
     CallFinished { call: CallId, result: ToolResult },
     /// A frame has its answer, or gave up. The root's answer ends the run.
     Closed { frame: FrameId, answer: Result<String, Failure> },
@@ -65,6 +80,36 @@ pub enum Record {
     Stopped(Stop),
     /// A driver took the run up again.
     Resumed,
+    /// All records so far were copied from another run.
+    Forked(Arc<Forking>),
+}
+
+impl Record {
+    /// The call that it is about, if any.
+    pub fn call_mut(&mut self) -> Option<&mut CallId> {
+        match self {
+            Self::Screened { call, .. }
+            | Self::Held { call, .. }
+            | Self::Answered { call, .. }
+            | Self::ToolStarted { call }
+            | Self::Delegated { call, .. }
+            | Self::HandedOff { call, .. }
+            | Self::Reused { call, .. }
+            | Self::Clipped { call, .. }
+            | Self::CallFinished { call, .. } => Some(call),
+            _ => None,
+        }
+    }
+
+    /// The call that may take effect from here on, if any.
+    pub fn act(&self) -> Option<CallId> {
+        match self {
+            Self::ToolStarted { call } | Self::Held { call, reason: Reason::Caller, .. } => {
+                Some(*call)
+            }
+            _ => None,
+        }
+    }
 }
 
 /// What a run was asked to do.
@@ -90,6 +135,73 @@ pub struct Start {
     pub mode: Mode,
     /// Replaces the form of the called agent's answer.
     pub output: Option<Schema>,
+    /// The stored session that the run belongs to.
+    pub session: Option<Arc<str>>,
+    /// Where the team came from, if from a file.
+    pub source: Option<Arc<Source>>,
+}
+
+impl Start {
+    /// The text of the user's last message in the input.
+    pub fn prompt(&self) -> Cow<'_, str> {
+        let last = self.messages.iter().rfind(|message| matches!(message, Message::User(_)));
+        last.map(Message::text).unwrap_or_default()
+    }
+}
+
+/// A team file, and what it was opened with.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Source {
+    /// Its full path.
+    pub file: String,
+    /// The model that replaced the file's.
+    pub model: Option<String>,
+}
+
+/// All of a request but its messages.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Briefing {
+    /// The model's name.
+    pub model: String,
+    /// The system prompt.
+    pub system: String,
+    /// The tools; none if an earlier briefing of this agent has them.
+    pub tools: Option<Vec<Offer>>,
+    /// Request parameters. One that we do not know might be a key, and is given as a digest.
+    pub parameters: Map<String, Value>,
+}
+
+/// A tool as a model is shown it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Offer {
+    /// Its name.
+    pub name: Arc<str>,
+    /// What it is for.
+    pub description: String,
+    /// The schema of its arguments.
+    pub parameters: Schema,
+}
+
+/// Where a fork left its original.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Forking {
+    /// The original.
+    pub from: RunId,
+    /// The first of its steps that was not copied.
+    pub step: usize,
+    /// The calls that it made, but had not finished by then.
+    pub precedents: Vec<Precedent>,
+}
+
+/// A call that may have taken effect in a fork's original.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Precedent {
+    /// The tool's name.
+    pub tool: Arc<str>,
+    /// What it was given.
+    pub arguments: Arguments,
+    /// What it came to, if that is known.
+    pub result: Option<ToolResult>,
 }
 
 /// Why a call waits.

@@ -5,8 +5,8 @@ use std::fmt;
 
 use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::de::{DeserializeOwned, Error as _};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
 
 use crate::content::join;
@@ -79,6 +79,9 @@ impl Message {
 pub struct Reply {
     /// The text, without reasoning.
     pub text: String,
+    /// The start of the text, where the provider marks that as remarks on the way to the answer.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub commentary: String,
     /// The model's reasoning, as far as the provider shows it.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub reasoning: String,
@@ -96,6 +99,12 @@ pub struct Reply {
 }
 
 impl Reply {
+    /// The text without its commentary.
+    pub(crate) fn answer(&self) -> &str {
+        let rest = self.text.strip_prefix(&self.commentary);
+        rest.filter(|rest| !rest.trim().is_empty()).unwrap_or(&self.text)
+    }
+
     /// The state that this maker left with the reply.
     pub(crate) fn native_for<T: DeserializeOwned>(&self, maker: &str) -> Option<T> {
         let native = self.native.as_ref().filter(|native| *native.maker == *maker)?;
@@ -175,7 +184,7 @@ impl ToolCall {
 }
 
 /// A JSON object on one line, kept as the model wrote it so that no number is rounded.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize)]
 #[serde(transparent)]
 pub struct Arguments(Arc<RawValue>);
 
@@ -215,6 +224,13 @@ impl Arguments {
     /// Decodes the arguments.
     pub fn to<T: DeserializeOwned>(&self) -> serde_json::Result<T> {
         serde_json::from_str(self.as_str())
+    }
+}
+
+/// A stored log may have been reformatted.
+impl<'de> Deserialize<'de> for Arguments {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Self::parse(Box::<RawValue>::deserialize(deserializer)?.get()).map_err(D::Error::custom)
     }
 }
 

@@ -22,10 +22,12 @@ pub enum Stage {
     PlanningAndToolCalling,
     /// Writes the answer, and may not call tools.
     FinalResponse,
+    /// Summarises the oldest messages of a conversation that has grown too long.
+    Summary,
 }
 
 impl Stage {
-    /// Whether the stage's text is addressed to the user. Otherwise it is a plan.
+    /// Whether the stage's text is addressed to the user. Otherwise it is a plan or a summary.
     pub fn speaks(self) -> bool {
         matches!(self, Self::Turn | Self::FinalResponse)
     }

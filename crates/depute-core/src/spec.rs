@@ -24,6 +24,8 @@ pub struct ToolSpec {
     pub approval: Approval,
     /// Whether running a call twice is harmless.
     pub idempotent: bool,
+    /// Tells its command, if it runs one, from any other.
+    pub command: Option<String>,
 }
 
 /// Whether every provider accepts this as a tool's name.
@@ -184,4 +186,8 @@ pub struct Role {
     pub output: Option<Schema>,
     /// Whether hooks see its calls and their results.
     pub hooked: bool,
+    /// Whether old messages are summarised when they no longer fit.
+    pub compacts: bool,
+    /// How many tokens fit in its models' context, if that is known.
+    pub context_window: Option<u64>,
 }

@@ -28,6 +28,11 @@ impl Usage {
     pub fn new(input_tokens: u64, output_tokens: u64) -> Self {
         Self { input_tokens, output_tokens, cost: None, ..Self::default() }
     }
+
+    /// The tokens read and written, if the provider has counted any.
+    pub(crate) fn counted(&self) -> Option<u64> {
+        Some(self.input_tokens.saturating_add(self.output_tokens)).filter(|tokens| *tokens > 0)
+    }
 }
 
 impl Default for Usage {

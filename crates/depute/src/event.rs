@@ -51,6 +51,12 @@ pub enum Event {
         agent: AgentPath,
         text: String,
     },
+    /// This summary has replaced the oldest messages of an agent's conversation.
+    Summary {
+        #[serde(flatten)]
+        agent: AgentPath,
+        text: String,
+    },
     /// A model has asked for a tool.
     ToolCall(Call),
     /// A tool or sub-agent is starting, with the arguments as hooks left them.

@@ -36,6 +36,7 @@ mod input;
 mod journal;
 mod model;
 mod outcome;
+mod recording;
 mod run;
 mod session;
 mod settings;
@@ -51,8 +52,8 @@ pub use context::{Context, Dep, Deps};
 pub use depute_core::log::{self, Reason};
 pub use depute_core::spec::{ContextMode, History, Mode, ToolKind, ToolSpec};
 pub use depute_core::{
-    Arguments, Brief, CallId, Content, ErrorKind, Failure, FrameId, Media, Message, Part, Reply,
-    Request, RunId, Schema, Stage, ToolCall, ToolResult, Usage,
+    Arguments, Brief, Budget, CallId, Content, ErrorKind, Failure, FrameId, Media, Message, Part,
+    Reply, Request, RunId, Schema, Stage, ToolCall, ToolResult, Usage,
 };
 pub use depute_macros::{tool, tools};
 pub use dotenv::read_dotenv;
@@ -61,12 +62,15 @@ pub use event::{AgentPath, Call, Event};
 pub use futures_util::StreamExt;
 pub use hook::{Hook, Verdict};
 pub use input::Input;
-pub use journal::{Journal, MemoryJournal};
+#[cfg(feature = "sqlite")]
+pub use journal::SqliteJournal;
+pub use journal::{Change, Journal, MemoryJournal, Query, RunInfo, Status};
 pub use model::{Live, Model, Price, Provider};
 pub use outcome::{Done, Outcome, Paused, Waiting};
+pub use recording::{Action, Fork, Recording, Step, Task};
 pub use run::{Events, Run};
 pub use serde_json::json;
-pub use session::Session;
+pub use session::{Session, StoredSession};
 pub use settings::{Closing, Settings};
 pub use skill::Skill;
 pub use team_file::TeamFile;
@@ -79,4 +83,14 @@ pub use tool::macro_support as __private;
 /// Locks a mutex whose data stays valid even if a holder panicked.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Milliseconds since the Unix epoch.
+fn now() -> u64 {
+    std::time::SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64)
+}
+
+/// Tells one text from another in a log that must not hold either.
+fn digest(text: impl AsRef<[u8]>) -> String {
+    format!("#{:016x}", xxhash_rust::xxh3::xxh3_64(text.as_ref()))
 }

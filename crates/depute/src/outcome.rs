@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use depute_core::machine::Invocation;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -133,4 +134,11 @@ pub struct Waiting {
     /// Its place among the calls of its reply.
     #[serde(skip)]
     pub(crate) index: usize,
+}
+
+impl Waiting {
+    pub(crate) fn new(agent: AgentPath, call: Invocation, reason: Reason) -> Self {
+        let (name, index) = (call.name().into(), call.index());
+        Self { id: call.id, agent, name, arguments: call.arguments, reason, index }
+    }
 }

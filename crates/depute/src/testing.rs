@@ -1,11 +1,23 @@
-//! A model for tests, which needs no key and no network.
+//! Help for tests that need no key and no network.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 
-use crate::{Failure, Live, Model, Provider, Reply, Request, lock};
+use crate::{Agent, Failure, Live, Model, Provider, Recording, Reply, Request, lock};
+
+/// Replays an exported run, and panics with a diff if this team would take any step differently.
+///
+/// For a run that needs dependencies, hooks or overrides, use [`Agent::replay`].
+#[expect(clippy::panic, reason = "it is an assertion")]
+pub async fn assert_replays(agent: &Agent, path: impl AsRef<std::path::Path>) {
+    let recording = Recording::open(path).unwrap_or_else(|error| panic!("{error}"));
+    match agent.replay(&recording).await {
+        Err(error) if !recording.ends_in(&error) => panic!("{error}"),
+        _ => {}
+    }
+}
 
 /// A model whose replies come from a list or a function. Clones share their state.
 ///

@@ -8,12 +8,16 @@ const MAX_BYTES: u64 = 4 << 20;
 
 /// Reads UTF-8, or UTF-16 with a byte order mark. Every line ends in `\n`.
 pub(crate) fn read(path: &Path) -> Result<String, String> {
+    read_up_to(path, MAX_BYTES)
+}
+
+pub(crate) fn read_up_to(path: &Path, limit: u64) -> Result<String, String> {
     let mut bytes = Vec::new();
     let file = std::fs::File::open(path);
-    file.and_then(|file| file.take(MAX_BYTES + 1).read_to_end(&mut bytes))
+    file.and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
         .map_err(|error| format!("cannot be read: {error}"))?;
-    if bytes.len() as u64 > MAX_BYTES {
-        return Err(format!("is over the limit of {} MiB", MAX_BYTES >> 20));
+    if bytes.len() as u64 > limit {
+        return Err(format!("is over the limit of {} MiB", limit >> 20));
     }
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed || text.contains('\0') {

@@ -3,8 +3,11 @@
 from ._agent import Agent, OrchestratorAgent
 from ._errors import (
     Blocked,
+    Conflict,
     DeputeError,
+    Diverged,
     IncompleteReply,
+    JournalError,
     LimitReached,
     Paused,
     ProviderError,
@@ -12,13 +15,16 @@ from ._errors import (
     SetupError,
 )
 from ._hooks import Hook, Refuse, Retry
+from ._journal import Journal, MemoryJournal, Recording, RunInfo, SqliteJournal, StoredSession
 from ._model import Model
 from ._run import Run
-from ._session import MemoryJournal, Session
+from ._session import Session
 from ._shell import shell
 from ._staged import ManagerAgent, Outcome, SubAgent
+from ._store import Change, CustomJournal
 from ._tool import Tool, tool
 from ._values import (
+    Budget,
     Context,
     Media,
     ModelRequest,
@@ -33,10 +39,17 @@ from ._values import (
 __all__ = [
     "Agent",
     "Blocked",
+    "Budget",
+    "Change",
+    "Conflict",
     "Context",
+    "CustomJournal",
     "DeputeError",
+    "Diverged",
     "Hook",
     "IncompleteReply",
+    "Journal",
+    "JournalError",
     "LimitReached",
     "ManagerAgent",
     "Media",
@@ -48,13 +61,17 @@ __all__ = [
     "Paused",
     "ProviderError",
     "ProviderResponse",
+    "Recording",
     "Refuse",
     "Result",
     "Retry",
     "Run",
     "RunError",
+    "RunInfo",
     "Session",
     "SetupError",
+    "SqliteJournal",
+    "StoredSession",
     "SubAgent",
     "Tool",
     "ToolCall",

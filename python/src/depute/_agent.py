@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypedDict, Union, overload
+from typing import TYPE_CHECKING, Any, Generic, Union, overload
 
 from . import _encoding, _native
 from ._errors import SetupError
 from ._events import Summary
-from ._hooks import Attached, Hook, Observer
+from ._hooks import Attached, Observer
+from ._journal import Recording, StoredSession, as_journal, as_recording
 from ._member import INHERITED, Link, Member, Team
 from ._model import NO_SETTINGS, Layer, Model, as_model, load_dotenv
+from ._options import AgentOptions, RunOptions, checked, take_layer
 from ._output import Check, Output
 from ._run import Run, Setting, answers
-from ._session import HistoryTurn, MemoryJournal, Session
+from ._session import HistoryTurn
 from ._tool import Function, as_tool
-from ._values import Json, Media, ProviderResponse, ToolCall
+from ._values import Json, Media, Path, ProviderResponse, ToolCall
 
 if TYPE_CHECKING:
     from typing_extensions import Self, TypeVar, Unpack
@@ -26,69 +29,10 @@ if TYPE_CHECKING:
 else:
     from ._values import T
 
-Path = Union[str, "os.PathLike[str]"]
 Prompt = Union[str, Media, Sequence[Union[str, Media, Mapping[str, Any]]]]
 OnToolCall = Callable[[ToolCall], object]
 OnIteration = Callable[[int, ProviderResponse], object]
-STAGES = ("planning", "tool_calling", "final_response")
-LISTS = ("tools", "delegates", "handoffs", "skills", "hooks")
-KINDS: dict[str, type] = {
-    **dict.fromkeys(("name", "instructions", "description", "backstory", "goal"), str),
-    **dict.fromkeys(("settings", *STAGES), Mapping),
-    "session": Session,
-    "journal": MemoryJournal,
-}
 CLIENT_KEYS = {"max_retries": "retries", "default_headers": "headers"}
-
-
-class Overrides(TypedDict, total=False):
-    """What both an agent and a run can set. A run's goes over the agent's."""
-
-    settings: Mapping[str, Any]
-    """Keys as in a team file, such as `temperature`, `max_tokens` or `reasoning_effort`."""
-    planning: Mapping[str, Any]
-    """Settings for this stage. Those of any stage, even empty, make the agent staged."""
-    tool_calling: Mapping[str, Any]
-    final_response: Mapping[str, Any]
-    max_turns: int
-    skip_planning_if_no_tools: bool
-    hooks: Iterable[Hook]
-
-
-class AgentOptions(Overrides, total=False):
-    """The keywords of `Agent`."""
-
-    name: str
-    instructions: str
-    description: str
-    """What it is for. A sub-agent needs this and a name."""
-    backstory: str
-    goal: str
-    tools: Iterable[Function | Link]
-    delegates: Iterable[Member]
-    handoffs: Iterable[Member | tuple[str, str]]
-    """Agents, or the name and description of one that is not made yet."""
-    skills: Iterable[Path]
-    parallel: int
-    """The most calls of one reply that run at once."""
-    context: Literal["none", "optional", "required"]
-    history: bool
-    trim_last_user: bool
-    task_placeholder: str
-
-
-class RunOptions(Overrides, total=False):
-    """The keywords of a run."""
-
-    model: str | Model
-    deps: object
-    """Any value, which tools and hooks get as `Context.deps`."""
-    session: Session
-    journal: MemoryJournal
-    context: str
-    mode: Literal["auto", "disable", "agent-only", "tool-only"]
-    output: Any
-    whole_replies: bool
 
 
 class Agent(Member, Generic[T]):
@@ -137,14 +81,14 @@ class Agent(Member, Generic[T]):
         output: object = None,
         **options: Unpack[AgentOptions],
     ) -> None:
-        rest = _checked(options, AgentOptions)
+        rest = checked(options, AgentOptions)
         if model is not None:
             self._model = as_model(model)
         if output is not None:
             self._output = None if output is str else output
         if "instructions" in rest:
             self.system_description = rest.pop("instructions")
-        if (layer := _take_layer(rest)) is not NO_SETTINGS:
+        if (layer := take_layer(rest)) is not NO_SETTINGS:
             self._layer = self._own_layer = layer
 
         self._hooks = [*self._hooks, *map(Attached, rest.pop("hooks", ()))]
@@ -160,29 +104,43 @@ class Agent(Member, Generic[T]):
         skills = self._skills_with(rest.pop("skills", ()))
         self._change(entries, **rest, handoffs=by_name, skills=skills)
 
-    @classmethod
+    @staticmethod
     def from_file(
-        cls,
         path: Path,
         *,
+        text: str | None = None,
         model: str | Model | None = None,
+        models: Mapping[str, Model] | None = None,
         tools: Iterable[Function] = (),
         agent: str | None = None,
+        offline: bool = False,
     ) -> Agent[str]:
         """The lead of a team file, or another `agent` of it.
 
-        Its agents may list `tools` by name, and `model` replaces every model.
+        `text` stands in for what is stored at `path`. The file may name `models` and list `tools`,
+        and `model` replaces every model. With `offline`, as for a replay, its commands need not
+        exist.
         """
         load_dotenv()
-        kept = [as_tool(tool) for tool in tools]
-        given, name = (model._native, None) if isinstance(model, Model) else (None, model)
-        lead = _native.Agent.from_file(path, given, name, [tool._native for tool in kept])
-        native = lead if agent is None else lead.teammate(agent)
-        if native is None:
-            raise SetupError(f"the team of `{lead.name()}` has no agent `{agent}`")
+        kept, models = [as_tool(tool) for tool in tools], dict(models or {})
+        native = _native.Agent.from_file(
+            (path, text, offline),
+            model._native if isinstance(model, Model) else model,
+            {name: as_model(given)._native for name, given in models.items()},
+            [tool._native for tool in kept],
+        )
+        native = native if agent is None else native.teammate(agent)
         loaded: Agent[str] = Agent(name=native.name())
-        loaded._loaded = Team(native, (kept, model), {native.name(): None}, is_parallel=True)
+        loaded._loaded = Team(
+            native, (kept, model, models), {native.name(): None}, is_parallel=True
+        )
         return loaded
+
+    @staticmethod
+    def file_schema() -> Json:
+        """The JSON Schema of team files."""
+        schema: Json = json.loads(_native.Agent.file_schema())
+        return schema
 
     def set_model(self, provider: str, model: str, **options: Any) -> None:
         """Choose the model. `options` are those of `Model`, and settings such as `max_tokens`."""
@@ -303,7 +261,8 @@ class Agent(Member, Generic[T]):
     ) -> Run[T]:
         """Describe a run without starting it.
 
-        `prompt` is text, a list of texts and `Media`, or a list of Chat Completions messages.
+        `prompt` is text, a list of texts and `Media`, or a list of messages in the shape of
+        Chat Completions or of Anthropic's.
         `max_iterations` is another name for `max_turns`. `on_tool_call` returns before each of this
         agent's tools starts, and `on_iteration` sees each of its model's replies.
         """
@@ -326,27 +285,72 @@ class Agent(Member, Generic[T]):
         **options: Unpack[RunOptions],
     ) -> Run[T]:
         """Prepare to continue a run from its `journal`. Give `deps`, hooks and overrides again."""
-        if options.get("journal") is None:
+        if options.get("journal") is None and not isinstance(options.get("session"), StoredSession):
             raise SetupError("give the `journal` that the run was started with")
         return self._prepare({"run": run_id, **answers(approve, deny, results)}, options, [])
 
-    def _prepare(self, spec: Json, options: RunOptions, observers: list[Observer]) -> Run[T]:
-        team, rest = self._team(), _checked(options, RunOptions)
+    def replay(self, recording: Recording | Path, **options: Unpack[RunOptions]) -> Run[T]:
+        """Prepare to go through a recorded run with this team, with no model, key or tool.
+
+        It ends as the recorded run did, or raises `Diverged` with a diff. Approval rules and
+        `before_tool` hooks run; give the run's `deps`, hooks and overrides again.
+        """
+        return self._prepare({}, options, [], as_recording(recording))
+
+    def fork(
+        self,
+        recording: Recording | Path,
+        at: int,
+        *,
+        prompt: Prompt | None = None,
+        result: object = None,
+        **options: Unpack[RunOptions],
+    ) -> Run[T]:
+        """Prepare a new run that keeps the steps before step `at` and goes on anew.
+
+        `prompt` replaces the run's, and `result` that of the step. A call that the original made
+        later gets its recorded result; any other call to such a tool waits for approval, unless
+        the tool is idempotent.
+        """
+        fork = {
+            "at": at,
+            "prompt": None if prompt is None else _encoding.prompt(prompt),
+            "result": None if result is None else _encoding.result(result),
+        }
+        return self._prepare({"fork": fork}, options, [], as_recording(recording))
+
+    def _prepare(
+        self,
+        spec: Json,
+        options: RunOptions,
+        observers: list[Observer],
+        recording: Recording | None = None,
+    ) -> Run[T]:
+        team, rest = self._team(), checked(options, RunOptions)
         if "context" in rest and not self._loaded and self._spec.get("context", "none") == "none":
             raise SetupError('this agent takes no context; make it with context="optional"')
         if "model" in rest:
             rest["settings"] = {**rest.get("settings", {}), "model": rest.pop("model")}
-        layer, session, journal = (
-            _take_layer(rest),
-            rest.pop("session", None),
-            rest.pop("journal", None),
-        )
+        layer, session = take_layer(rest), rest.pop("session", None)
+        journal = as_journal(rest.pop("journal")) if "journal" in rest else None
+        if isinstance(session, StoredSession):
+            if journal not in (None, session.journal):
+                raise SetupError(
+                    "a stored session keeps its runs in its own journal; give no other"
+                )
+            journal = session.journal
+        elif isinstance(session, str):
+            if journal is None:
+                raise SetupError("a session with a name needs a `journal` to be kept in")
+            session = journal.session(session)
+        if "budget" in rest:
+            rest["budget"] = vars(rest["budget"])
         hooks: list[Observer | Attached] = [*observers, *map(Attached, rest.pop("hooks", ()))]
         if rest.get("output") is str and self._output is None:
             del rest["output"]
         output = Output(rest["output"]) if "output" in rest else None
         if output:
-            rest["output"] = None if "run" in spec else output.schema
+            rest["output"] = None if "run" in spec or recording else output.schema
             hooks += [Check(output)] if output.has_validators or team.has_validators() else []
 
         def read_output(text: str, agent: str) -> Any:
@@ -354,17 +358,18 @@ class Agent(Member, Generic[T]):
             form = output or carried or team.outputs.get(agent)
             return form.read(text) if form else text
 
-        setting = Setting(
-            (team, layer, hooks), rest.pop("deps", None), team.is_parallel, read_output
-        )
-        if self._turns is not None and session is None:
+        kept = (team, layer, hooks, session, journal)
+        setting = Setting(kept, rest.pop("deps", None), team.is_parallel, read_output)
+        if self._turns is not None and session is None and recording is None:
             setting.around = HistoryTurn(self, self._turns).around
-        natives = [hook.native for hook in hooks]
         attachments = (
             layer.natives,
-            natives,
-            session and session._native,
-            journal and journal._native,
+            [hook.native for hook in hooks],
+            session._native()
+            if isinstance(session, StoredSession)
+            else session and session._native,
+            None if journal is None else journal._native(),
+            None if recording is None else recording._native,
         )
         return Run(team.native, {**spec, **rest}, attachments, setting)
 
@@ -405,25 +410,3 @@ def _link(agent: object, options: Json | None = None, hands_off: bool = False) -
     if not isinstance(agent, Member) or not agent._spec.get("name"):
         raise SetupError("a delegate or a handoff must be an agent with a `name`")
     return Link(agent, None, options or {}, hands_off)
-
-
-def _checked(options: Mapping[str, Any], known: Any) -> Json:
-    """The options that are given a value."""
-    for key in options.keys() - known.__annotations__:
-        raise SetupError(
-            f"unknown option `{key}`; {_native.suggest(key, list(known.__annotations__))}"
-        )
-    given = {key: value for key, value in options.items() if value is not None}
-    for key, value in given.items():
-        if key in LISTS and (isinstance(value, str) or not isinstance(value, Iterable)):
-            raise SetupError(f"`{key}` takes a list; put it in brackets")
-        if key in ("max_turns", "parallel") and (not isinstance(value, int) or value < 1):
-            raise SetupError(f"`{key}` takes a whole number of at least 1, not {value!r}")
-        if not isinstance(value, kind := KINDS.get(key, object)):
-            raise SetupError(f"`{key}` takes a {kind.__name__}, not {type(value).__name__}")
-    return given
-
-
-def _take_layer(options: Json) -> Layer:
-    levels = [options.pop(key, None) for key in ("settings", *STAGES)]
-    return Layer(*levels) if levels != [None] * 4 else NO_SETTINGS

@@ -6,7 +6,7 @@ import json
 from collections.abc import ItemsView, KeysView, Mapping, ValuesView
 from typing import Any
 
-from ._values import Json, Media, ProviderResponse, ToolCall, ToolResult
+from ._values import Json, Media, ProviderResponse, ToolCall, ToolResult, Usage
 
 
 def _simplify(value: object) -> Any:
@@ -69,14 +69,16 @@ def result(value: object) -> Json:
 def reply(value: object) -> Json:
     """A text, a call, a list of calls or a whole response, as a model's reply."""
     if isinstance(value, ProviderResponse):
-        return {"text": value.text, "calls": [vars(call) for call in value.tool_calls]}
-    calls = value if isinstance(value, list) else [value]
-    if calls and all(isinstance(call, ToolCall) for call in calls):
-        return {"text": "", "calls": [vars(call) for call in calls]}
+        calls, usage = list(map(vars, value.tool_calls)), value.usage and vars(value.usage)
+        return {"text": value.text, "calls": calls, "usage": usage}
+    parts = value if isinstance(value, list) else [value]
+    if parts and all(isinstance(part, ToolCall) for part in parts):
+        return {"text": "", "calls": list(map(vars, parts))}
     return {"text": value if isinstance(value, str) else _write(value), "calls": []}
 
 
 def response(said: Json) -> ProviderResponse:
     """A model's reply, from the engine's form."""
     calls = [ToolCall(**call) for call in said["calls"]]
-    return ProviderResponse(said["text"], calls, "tool_use" if calls else "end_turn")
+    reason = "tool_use" if calls else "end_turn"
+    return ProviderResponse(said["text"], calls, reason, Usage(**said["usage"]), said["commentary"])

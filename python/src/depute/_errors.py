@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._values import ToolCall, Usage, Waiting
+from . import _encoding
+from ._values import Budget, Json, ToolCall, Usage, Waiting
 
 if TYPE_CHECKING:
+    from . import _native
     from ._run import Run
 
 
@@ -34,7 +37,8 @@ class RunError(DeputeError):
     """The called agent's calls that have no result."""
     tool_errors: Mapping[str, Exception] = {}
     """What tools raised along the way, by call id, with their tracebacks."""
-    _resumer: Callable[..., Run[Any]]
+    _resumer: Callable[..., Run[Any]] | None = None
+    _stopped: _native.Stopped
 
     def resume(
         self,
@@ -42,14 +46,17 @@ class RunError(DeputeError):
         approve: Iterable[str] = (),
         deny: Mapping[str, str] | None = None,
         results: Mapping[str, Any] | None = None,
+        budget: Budget | None = None,
     ) -> Run[Any]:
         """Prepare to go on. Waiting calls are answered by id: approved, denied with a reason, or
-        given a result."""
-        return self._resumer(approve, deny, results)
+        given a result. A `budget` replaces the limits that it names."""
+        if self._resumer is None:
+            raise SetupError("this error holds no run; use `Agent.resume` with a journal")
+        return self._resumer(approve, deny, results, budget)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What resumes a run cannot leave its process.
-        state = {key: value for key, value in vars(self).items() if key != "_resumer"}
+        state = {key: value for key, value in vars(self).items() if not key.startswith("_")}
         return type(self), self.args, state
 
 
@@ -62,7 +69,7 @@ class IncompleteReply(RunError):
 
 
 class LimitReached(RunError):
-    """The agent used all its turns."""
+    """The agent used all its turns, or the run its budget."""
 
 
 class Blocked(RunError):
@@ -74,12 +81,40 @@ class Paused(RunError):
 
     waiting: Sequence[Waiting] = ()
 
+    def messages_with(self, results: Mapping[str, Any]) -> list[Json]:
+        """The conversation as the prompt of a new run, with a result for each of the called
+        agent's waiting calls, by id."""
+        given = {call: _encoding.result(value) for call, value in results.items()}
+        messages: list[Json] = json.loads(self._stopped.messages_with(_encoding.encode(given)))
+        return messages
+
+
+class JournalError(RunError):
+    """The journal could not be read or written. What it had stored is intact."""
+
+
+class Conflict(RunError):
+    """Another writer is driving the run, or has answered the call first."""
+
+
+class Diverged(RunError):
+    """A replay differs from its recording. The message has the diff."""
+
 
 KINDS: dict[str, type[RunError]] = {
     **dict.fromkeys(("auth", "quota", "rate_limit", "bad_request"), ProviderError),
     **dict.fromkeys(("context_overflow", "unavailable", "timeout", "bad_reply"), ProviderError),
     **dict.fromkeys(("cut_off", "filtered", "refused", "invalid_output"), IncompleteReply),
-    "turn_limit": LimitReached,
+    **dict.fromkeys(("turn_limit", "budget"), LimitReached),
+    **dict.fromkeys(("stale", "busy"), Conflict),
+    "journal": JournalError,
+    "diverged": Diverged,
     "blocked": Blocked,
     "paused": Paused,
 }
+
+
+def of_kind(kind: str, message: str) -> RunError:
+    error = KINDS.get(kind, RunError)(message)
+    error.kind = kind
+    return error

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import atexit
 import contextvars
 import itertools
 import json
@@ -20,8 +19,6 @@ if TYPE_CHECKING:
     import concurrent.futures
 
 GRACE_SECONDS = 2
-
-atexit.register(_native.shutdown)
 
 
 class Work(NamedTuple):
@@ -66,6 +63,8 @@ class Flight:
         self.fatal: BaseException | None = None
         self.job: _native.Job | None = None
         self.tasks: dict[int, asyncio.Future[None] | concurrent.futures.Future[None]] = {}
+        self.helpers: set[Handler] = set()
+        """Handlers that live no longer than the run."""
         self._loop = loop
         self._thread = threading.get_ident() if loop else None
         self._uses_threads = uses_threads

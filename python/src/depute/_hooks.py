@@ -122,7 +122,7 @@ class Observer(Handler):
         )
 
         def observe() -> object:
-            if "/" in context.agent:
+            if "/" in context.agent or context.stage == "summary":
                 return None
             if topic == "before_tool":
                 return self._callbacks[topic](ToolCall(context.call_id or "", *subject))

@@ -85,6 +85,18 @@ class Member:
         """Its tools and sub-agents as the model is offered them, in Chat Completions' format."""
         return [definitions(tool)[0] for tool in self._team().native.tools()]
 
+    def list_models(self) -> list[str]:
+        """The model of each of its stages: one for a plain agent, three for a staged one."""
+        return self._team().native.models()
+
+    def list_skills(self) -> dict[str, str]:
+        """The description of each of its skills, by name."""
+        return dict(self._team().native.skills())
+
+    def list_agents(self) -> list[str]:
+        """The names of all agents of its team, its own included."""
+        return self._team().native.team_names()
+
     def warm_up(self) -> None:
         """Get every model of the team ready: check its key, or download and load it."""
         self._team().native.warm_up()

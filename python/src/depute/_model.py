@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from . import _encoding, _native
-from ._errors import SetupError
+from ._errors import IncompleteReply, ProviderError, SetupError
 from ._flight import Flight, Handler, Work
-from ._values import ModelRequest
+from ._values import Json, ModelRequest
 
 
 class Model:
@@ -36,6 +36,7 @@ class Model:
         timeout: float | None = None,
         retries: int | None = None,
         price: Mapping[str, float] | None = None,
+        context_window: int | None = None,
         fallbacks: Iterable[str | Model] = (),
         max_concurrent: int | None = None,
         requests_per_minute: int | None = None,
@@ -51,6 +52,7 @@ class Model:
             "timeout": timeout,
             "retries": retries,
             "price": price,
+            "context_window": context_window,
             "max_concurrent": max_concurrent,
             "requests_per_minute": requests_per_minute,
         }
@@ -65,7 +67,8 @@ class Model:
     def from_function(function: Callable[[ModelRequest], Any], name: str = "function") -> Model:
         """A model whose replies come from a plain or an async function of the request.
 
-        It returns text, a `ToolCall`, a list of them, or a `ProviderResponse`.
+        It returns text, a `ToolCall`, a list of them, or a `ProviderResponse`. A generator yields
+        any number of these, and its text is streamed. It fails by raising `ProviderError`.
         """
         return FunctionModel(function, name)
 
@@ -81,7 +84,45 @@ class FunctionModel(Model, Handler):
         )
 
     def _work(self, question: Any, flight: Flight) -> Work:
-        return Work(lambda: self._function(ModelRequest(**question)), _encoding.reply)
+        def finish(reply: object) -> Json:
+            if isinstance(reply, (Iterator, AsyncIterator)):
+                return {"text": "", "calls": [], "more": Pieces(reply, flight).number}
+            return _encoding.reply(reply)
+
+        return Work(lambda: self._function(ModelRequest(**question)), finish, _failure)
+
+
+class Pieces(Handler):
+    """A reply that the engine asks for piece by piece."""
+
+    def __init__(self, pieces: Iterator[Any] | AsyncIterator[Any], flight: Flight) -> None:
+        self._pieces, self.number = pieces, self._register()
+        flight.helpers.add(self)
+
+    def _work(self, question: Any, flight: Flight) -> Work:
+        async def await_piece(pieces: AsyncIterator[Any]) -> object:
+            async for piece in pieces:
+                return piece
+            return self
+
+        def finish(piece: object) -> Json:
+            if piece is self:
+                flight.helpers.discard(self)
+                return _encoding.reply("")
+            return {**_encoding.reply("" if piece is None else piece), "more": self.number}
+
+        pieces = self._pieces
+        if isinstance(pieces, AsyncIterator):
+            return Work(lambda: await_piece(pieces), finish, _failure)
+        return Work(lambda: next(pieces, self), finish, _failure)
+
+
+def _failure(error: Exception) -> Json | None:
+    """A provider's failure stops the run where it can be resumed. Anything else is a bug."""
+    if not isinstance(error, (ProviderError, IncompleteReply)):
+        return None
+    kind = error.kind or ("unavailable" if isinstance(error, ProviderError) else "cut_off")
+    return {"text": "", "calls": [], "failure": [kind, str(error)]}
 
 
 def _revealed(secret: Any) -> Any:

@@ -41,9 +41,10 @@ class Output(Hook):
 
     def after_model(self, context: Context[Any], reply: ProviderResponse) -> None:
         if self.has_validators and context.speaks and not reply.tool_calls:
+            answer = reply.text.removeprefix(reply.commentary) or reply.text
             # What is not even of the schema's shape is left to the engine.
             with contextlib.suppress(json.JSONDecodeError):
-                value = json.loads(reply.text.strip().strip("`").removeprefix("json"))
+                value = json.loads(answer.strip().strip("`").removeprefix("json"))
                 try:
                     if self._reader.fits(self.schema, value):
                         self._convert(value)

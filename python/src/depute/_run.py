@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from typing import Any, Generic
 
 from . import _encoding, _native
-from ._errors import KINDS, Paused, RunError, SetupError
+from ._errors import Paused, SetupError, of_kind
 from ._flight import GRACE_SECONDS, Flight
-from ._values import Json, Result, T, ToolCall, Usage, Waiting
+from ._values import Budget, Json, Result, T, ToolCall, Usage, Waiting
 
-NO_ATTACHMENTS: _native.Attachments = ([None] * 4, (), None, None)
+NO_ATTACHMENTS: _native.Attachments = ([None] * 4, (), None, None, None)
 
 
 @dataclass
@@ -36,9 +36,13 @@ class Setting:
 
 
 def answers(
-    approve: Iterable[str], deny: Mapping[str, str] | None, results: Mapping[str, Any] | None
+    approve: Iterable[str],
+    deny: Mapping[str, str] | None,
+    results: Mapping[str, Any] | None,
+    budget: Budget | None = None,
 ) -> Json:
     return {
+        "budget": budget and vars(budget),
         "approve": [approve] if isinstance(approve, str) else list(approve),
         "deny": deny,
         "results": {call: _encoding.result(value) for call, value in (results or {}).items()},
@@ -66,7 +70,15 @@ class Run(Generic[T]):
             attachments,
             setting,
         )
-        self._is_used = False
+        self._is_used = self._is_cancelled = False
+        self._job: _native.Job | None = None
+
+    def cancel(self) -> None:
+        """Stop it, from any thread or task. It raises a `RunError` of kind `cancelled`, which can
+        be resumed; a tool that was under way is then in doubt."""
+        self._is_cancelled = True
+        if self._job:
+            self._job.cancel()
 
     def result(self) -> Result[T]:
         """Run to the end on this thread."""
@@ -157,11 +169,14 @@ class Run(Generic[T]):
             setting.deps, setting.tool_errors, loop, uses_threads=bool(loop) or setting.is_parallel
         )
         with setting.around() as own_session:
-            layer, hooks, session, journal = self._attachments
-            attachments = (layer, hooks, own_session or session, journal)
-            flight.job = _native.start(
-                self._origin, _encoding.encode(self._spec), attachments, mailbox, job, streams
+            layer, hooks, session, journal, recording = self._attachments
+            attachments = (layer, hooks, own_session or session, journal, recording)
+            spec = _encoding.encode({**self._spec, "is_cancelled": self._is_cancelled})
+            flight.job = self._job = _native.start(
+                self._origin, spec, attachments, mailbox, job, streams
             )
+            if self._is_cancelled:
+                self.cancel()
             try:
                 yield flight
             finally:
@@ -184,15 +199,10 @@ class Run(Generic[T]):
         kind, setting = last.get("kind", "paused"), self._setting
         if kind == "setup":
             return SetupError(last["error"])
-        waiting = [
-            Waiting(call["id"], call["agent"], call["name"], call["arguments"], call["reason"])
-            for call in last.get("waiting", ())
-        ]
+        waiting = list(map(Waiting._read, last.get("waiting", ())))
         names = ", ".join(f"`{call.name}`" for call in waiting)
-        error = KINDS.get(kind, RunError)(
-            last.get("error", f"the run waits for an answer to {names}")
-        )
-        error.kind, error.run_id, error.usage = kind, last["run"], Usage(**last["usage"])
+        error = of_kind(kind, last.get("error", f"the run waits for an answer to {names}"))
+        error.run_id, error.usage, error._stopped = last["run"], Usage(**last["usage"]), stopped
         error.status, error.text = last.get("status"), last.get("partial_text", "")
         calls = last.get("unfinished") or [
             call for call in last.get("waiting", ()) if not call["frame"]

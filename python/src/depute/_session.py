@@ -1,4 +1,4 @@
-"""Conversations and logs that last longer than a run."""
+"""Conversations that last longer than a run."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ class Session:
     @property
     def messages(self) -> list[Json]:
         """A copy of what the next run will see, in the shape of Anthropic's messages."""
-        messages: list[Json] = json.loads(self._native.messages(0))
+        messages: list[Json] = json.loads(self._native.messages())
         return messages
 
     @messages.setter
@@ -40,13 +40,6 @@ class Session:
     def clear(self) -> None:
         """Forget everything."""
         self.messages = []
-
-
-class MemoryJournal:
-    """Keeps the logs of runs, so that `Agent.resume` can continue one by its id."""
-
-    def __init__(self) -> None:
-        self._native = _native.Journal()
 
 
 class HistoryTurn:
@@ -61,7 +54,7 @@ class HistoryTurn:
     def __init__(self, agent: Any, under_way: list[HistoryTurn]) -> None:
         self._agent, self._under_way = agent, under_way
         self._session: Session | None = None
-        self._start = 0
+
         self._added: list[Json] = []
         self._is_alone = True
 
@@ -72,7 +65,6 @@ class HistoryTurn:
                 self._session = Session(
                     [m for m in self._agent.chat_history if m.get("role") != "system"]
                 )
-                self._start = self._session._native.size()
             self._under_way.append(self)
             if len(self._under_way) > 1:
                 self._under_way[0]._is_alone = self._is_alone = False
@@ -84,5 +76,7 @@ class HistoryTurn:
                 if self._is_alone:
                     # A resumed run replaces what it had added when it stopped.
                     stale, history = set(map(id, self._added)), self._agent.chat_history
-                    self._added = json.loads(self._session._native.messages(self._start))
-                    history[:] = [m for m in history if id(m) not in stale] + self._added
+                    is_whole, self._added = json.loads(self._session._native.news())
+                    # Where a summary has replaced the start, only system messages stay.
+                    kept = (m for m in history if not is_whole or m.get("role") == "system")
+                    history[:] = [m for m in kept if id(m) not in stale] + self._added

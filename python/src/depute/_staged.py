@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any, Union
 
 from . import _encoding, _native
-from ._agent import STAGES
 from ._errors import LimitReached, Paused, RunError, SetupError
 from ._member import Entry, Link, Member, Team
 from ._model import NO_SETTINGS, Layer, Model, load_dotenv
+from ._options import STAGES
 from ._run import Run, Setting
 from ._session import Session
 from ._tool import Function, Tool, ToolOptions, make_tool
@@ -214,7 +214,7 @@ class StagedAgent(Member):
         return Run(
             team.native,
             spec,
-            (layer.natives, (), self._memory._native if self._memory else None, None),
+            (layer.natives, (), self._memory._native if self._memory else None, None, None),
             setting,
         )
 

@@ -6,12 +6,13 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, Union
 
 from . import _native
 
 T = TypeVar("T")
 Json = dict[str, Any]
+Path = Union[str, "os.PathLike[str]"]
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,21 @@ class Usage:
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
     cost: float | None = 0.0
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Limits for a whole team on one run, across any pauses and crashes.
+
+    `cost` is in US dollars, and `seconds` is time at work. A run that reaches a limit raises
+    `LimitReached`, and can be resumed with a larger budget.
+    """
+
+    model_calls: int | None = None
+    tool_calls: int | None = None
+    tokens: int | None = None
+    cost: float | None = None
+    seconds: float | None = None
 
 
 @dataclass
@@ -50,6 +66,9 @@ class ProviderResponse:
     text: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_reason: str = "end_turn"
+    usage: Usage | None = field(default=None, compare=False)
+    commentary: str = field(default="", compare=False)
+    """The start of the text, where the provider marks that as remarks on the way to the answer."""
 
 
 @dataclass
@@ -60,6 +79,10 @@ class ModelRequest:
     messages: list[Json]
     parameters: Json
     tools: list[str]
+    tool_definitions: list[Json] = field(default_factory=list)
+    """For a model from a function: each tool's `name`, `description` and `parameters`."""
+    output: Json | None = None
+    """For such a model: the schema that an answer must fit."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +94,10 @@ class Waiting:
     name: str
     arguments: Json
     reason: str
+
+    @staticmethod
+    def _read(call: Json) -> Waiting:
+        return Waiting(call["id"], call["agent"], call["name"], call["arguments"], call["reason"])
 
 
 @dataclass(frozen=True)
@@ -128,7 +155,7 @@ class Media:
         return cls(url, url.startswith("data:application/pdf"))
 
     @classmethod
-    def from_file(cls, path: str | os.PathLike[str]) -> Media:
+    def from_file(cls, path: Path) -> Media:
         """The same, from a file."""
         with open(path, "rb") as file:
             return cls.from_bytes(file.read())

@@ -1,15 +1,35 @@
-"""A model for tests, which needs no key and no network."""
+"""Help for tests that need no key and no network."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ._agent import Agent
+from ._errors import RunError
+from ._journal import Recording, as_recording
 from ._model import FunctionModel
-from ._values import ModelRequest, ToolCall
+from ._options import RunOptions
+from ._values import ModelRequest, Path, ToolCall
 
-__all__ = ["ScriptedModel", "call"]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+__all__ = ["ScriptedModel", "assert_replays", "call"]
+
+
+def assert_replays(
+    agent: Agent[Any], recording: Recording | Path, **options: Unpack[RunOptions]
+) -> None:
+    """Replay an exported run, and fail with a diff if this team takes any step differently."""
+    __tracebackhide__ = True
+    recording = as_recording(recording)
+    try:
+        agent.replay(recording, **options).result()
+    except RunError as error:
+        if not (error.run_id and recording._native.ends_in(error._stopped)):
+            raise AssertionError(str(error)) from None
 
 
 def call(name: str, /, **arguments: Any) -> ToolCall:

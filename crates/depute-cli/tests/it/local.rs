@@ -231,7 +231,8 @@ async fn a_remembered_prefix_changes_nothing_and_limits_are_errors() {
         tiny_model(None),
     );
     place.run(&["word ".repeat(500).as_str()]).await.assert_failed(1, "context holds 2048");
-    let (first, second) = (place.run(&["First question"]).await, place.run(&["Another one"]).await);
+    let run = async |prompt| place.run(&[prompt, "--no-journal"]).await;
+    let (first, second) = (run("First question").await, run("Another one").await);
     second.assert_failed(1, "cut off at the token limit");
     assert_ne!(first.err, second.err);
     let both =

@@ -6,7 +6,7 @@ use super::{
     Batch, Effect, Frame, Invocation, MAX_DEPTH, MAX_FRAMES, Machine, Phase, Slot, Status, Step,
     wording,
 };
-use crate::log::{Reason, Record};
+use crate::log::{Reason, Record, Terms};
 use crate::spec::{Approval, ContextMode, Mode, Role, ToolKind, ToolSpec};
 use crate::{CallId, Failure, FrameId, Stage, ToolResult};
 
@@ -68,7 +68,8 @@ impl Machine {
                     continue;
                 }
                 Status::Started => Move::Begin(Status::Running, Effect::Run(call())),
-                Status::Interrupted => recover(&call(), role),
+                Status::Interrupted => self.recover(&call(), role)?,
+                Status::Reused(result) => finish(call().id, result.clone()),
                 Status::Delegated(child) => match self.frame(*child).report() {
                     Some(result) => review(call(), result, role),
                     None => continue,
@@ -113,12 +114,17 @@ impl Machine {
         if traffic.blocked && !for_caller && tool.approval == Approval::Never {
             return Ok(Move::Wait);
         }
-        let Slot { status, needs_approval, .. } = &batch.slots[call.index];
+        let Slot { status, needs_approval, terms, .. } = &batch.slots[call.index];
         let is_screened = role.hooked || tool.approval == Approval::ByRule;
         if !for_caller && frame.stage != Some(Stage::FinalResponse) && traffic.active == 0 {
             frame.check_rounds(role)?;
         }
-        let hold = |reason| Move::Log(Record::Held { call: call.id, reason });
+        let hold = |reason| hold(call.id, reason, Some(tool));
+        let precedents = self.precedents.as_ref().filter(|_| matches!(status, Status::Cleared));
+        if let Some(precedent) = precedents.and_then(|all| all.find(&call)) {
+            return Ok(Move::Log(Record::Reused { call: call.id, precedent }));
+        }
+        let might_repeat = precedents.is_some_and(|all| all.might_repeat(&call, tool.idempotent));
         Ok(match status {
             Status::New | Status::Screened => match validate(frame, &call, tool) {
                 Err(refusal) => finish(call.id, refusal),
@@ -128,23 +134,33 @@ impl Machine {
                 Ok(()) => Move::Clear,
             },
 
-            Status::Cleared if *needs_approval || tool.approval == Approval::Always => {
+            Status::Cleared
+                if *needs_approval || might_repeat || tool.approval == Approval::Always =>
+            {
                 hold(Reason::Approval)
+            }
+            // The tool changed while the call stood behind another.
+            Status::Approved(reason) if change(terms.as_deref(), &call, tool).is_some() => {
+                hold(*reason)
             }
             Status::Cleared | Status::Approved(Reason::Approval) if for_caller => {
                 hold(Reason::Caller)
             }
             _ if tool.kind == ToolKind::External => hold(Reason::Caller),
             _ if traffic.blocked => Move::Wait,
-            _ => self.begin(frame, batch, &call, tool),
+            _ => self.begin(frame, batch, &call, tool)?,
         })
     }
 
-    fn begin(&self, frame: &Frame, batch: &Batch, call: &Invocation, tool: &ToolSpec) -> Move {
-        match &tool.kind {
-            ToolKind::Function | ToolKind::External => {
-                Move::Log(Record::ToolStarted { call: call.id })
-            }
+    fn begin(
+        &self,
+        frame: &Frame,
+        batch: &Batch,
+        call: &Invocation,
+        tool: &ToolSpec,
+    ) -> Result<Move, Failure> {
+        Ok(match &tool.kind {
+            ToolKind::Function | ToolKind::External => self.start_tool(call.id)?,
             ToolKind::Handoff { agent } => match &batch.successor {
                 Some(first) => finish(call.id, wording::already_handed_off(first)),
                 None => Move::Log(Record::HandedOff { call: call.id, agent: agent.clone() }),
@@ -159,6 +175,28 @@ impl Machine {
                 let (call, agent, history) = (call.id, agent.clone(), *history);
                 Move::Log(Record::Delegated { call, agent, task, context, history })
             }
+        })
+    }
+
+    fn start_tool(&self, call: CallId) -> Result<Move, Failure> {
+        self.spending.check_tool_call().map(|()| Move::Log(Record::ToolStarted { call }))
+    }
+
+    fn recover(&self, call: &Invocation, role: &Role) -> Result<Move, Failure> {
+        match role.tools.get(call.name()) {
+            Some(tool) if tool.idempotent && tool.kind == ToolKind::Function => {
+                self.start_tool(call.id)
+            }
+            tool => Ok(hold(call.id, Reason::InDoubt, tool)),
+        }
+    }
+
+    /// How a waiting call's tool has changed since the call began to wait, if it has.
+    pub fn change_under(&self, call: &Invocation, role: &Role) -> Option<String> {
+        let slot = &self.frame(call.id.frame).batch()?.slots[call.index];
+        match role.tools.get(call.name()) {
+            Some(tool) => change(slot.terms.as_deref(), call, tool),
+            None => Some("the agent no longer has it".into()),
         }
     }
 }
@@ -198,11 +236,15 @@ impl Task {
     }
 }
 
-fn recover(call: &Invocation, role: &Role) -> Move {
-    Move::Log(match role.tools.get(call.name()) {
-        Some(tool) if tool.idempotent => Record::ToolStarted { call: call.id },
-        _ => Record::Held { call: call.id, reason: Reason::InDoubt },
+fn change(terms: Option<&Terms>, call: &Invocation, tool: &ToolSpec) -> Option<String> {
+    terms.and_then(|terms| terms.change(tool)).or_else(|| {
+        let faults = tool.parameters.check(call.arguments.as_str()).err()?;
+        Some(format!("the call's arguments no longer fit it: {faults}"))
     })
+}
+
+fn hold(call: CallId, reason: Reason, tool: Option<&ToolSpec>) -> Move {
+    Move::Log(Record::Held { call, reason, terms: tool.map(|tool| Terms::of(tool).into()) })
 }
 
 fn review(call: Invocation, result: ToolResult, role: &Role) -> Move {

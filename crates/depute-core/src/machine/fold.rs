@@ -1,23 +1,26 @@
 //! How each record changes the state. No agent is consulted here.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Batch, Frame, Machine, Phase, Slot, Status, wording};
+use super::compaction::{Compaction, tokens};
+use super::{Batch, Frame, MAX_DEPTH, Machine, Phase, Slot, Status, wording};
 use crate::conversation::without_notes;
-use crate::log::{Answer, FORMAT, Reason, Record, Start, Stop};
+use crate::log::{Answer, FORMAT, Forking, Reason, Record, Start, Stop};
 use crate::spec::History;
-use crate::{CallId, ErrorKind, Failure, FrameId, Message, Reply, Stage, ToolResult, Usage};
+use crate::{
+    CallId, ErrorKind, Failure, FrameId, Message, Reply, Stage, ToolCall, ToolResult, Usage,
+};
 
 impl Machine {
     /// A run that has just started.
     pub fn new(start: Arc<Start>) -> Self {
         let (agent, context) = (start.agent.clone(), start.context.clone());
         let mut root = Frame::new(agent, context, start.earlier.clone());
-        Arc::make_mut(&mut root.history).extend_from_slice(&start.messages);
+        root.open_with(&start.messages);
         start.handed_to.iter().for_each(|agent| root.hand_to(agent.clone()));
         let (frames, ready) = (vec![root], [FrameId::ROOT].into());
-        Self { start, frames, ready, spent: BTreeMap::new(), halt: None, stop: None }
+        let (spending, precedents) = Default::default();
+        Self { start, frames, ready, spending, precedents, halt: None, stop: None }
     }
 
     /// Folds a stored log. Tools that it shows as started but not finished count as interrupted.
@@ -58,13 +61,32 @@ impl Machine {
     fn fold(&mut self, record: &Record) -> Option<()> {
         match record {
             Record::Started(_) => return None,
+            Record::Budgeted(budget) => self.spending.budget = budget.or(self.spending.budget),
+            Record::Briefed { frame, .. } => _ = self.asking(*frame)?,
             Record::Replied { frame, stage, reply } => {
-                self.asking(*frame)?.hear(*stage, reply);
-                self.charge(*frame, reply.usage);
+                let asking = self.asking(*frame)?;
+                let (_, sent) = asking.next_request(*stage);
+                match (stage, asking.compaction) {
+                    (Stage::Summary, Some(compaction)) => asking.hear_summary(compaction, reply),
+                    (Stage::Summary, None) | (_, Some(_)) => return None,
+                    (_, None) => asking.hear(*stage, reply),
+                }
+                self.charge(*frame, reply.usage, sent);
             }
             Record::ModelFailed { frame, failure } => {
                 self.asking(*frame)?.phase = Phase::Failed(failure.clone());
-                self.charge(*frame, failure.usage());
+                self.charge(*frame, failure.usage(), 0);
+            }
+            Record::Compacting { frame, messages, bytes } => {
+                let frame = self.open(*frame)?;
+                let last = frame.history.get(messages.checked_sub(1)?)?;
+                if !(matches!(frame.phase, Phase::Ask | Phase::Failed(_))
+                    && last.calls().is_empty())
+                {
+                    return None;
+                }
+                frame.compaction = Some(Compaction { messages: *messages, bytes: *bytes });
+                frame.phase = Phase::Ask;
             }
             Record::Advanced { frame, stage, note } => {
                 let frame = self.reading(*frame)?;
@@ -83,8 +105,9 @@ impl Machine {
                     slot.arguments = arguments.clone();
                 }
             }
-            Record::Held { call, reason } => {
-                self.slot(*call)?.status = Status::Held(*reason);
+            Record::Held { call, reason, terms } => {
+                let slot = self.slot(*call)?;
+                (slot.status, slot.terms) = (Status::Held(*reason), terms.clone());
                 if *reason == Reason::Caller {
                     self.note_deed(*call);
                 }
@@ -100,15 +123,17 @@ impl Machine {
             }
             Record::ToolStarted { call } => {
                 self.slot(*call)?.status = Status::Started;
+                self.spending.tool_calls += 1;
                 self.note_deed(*call);
             }
             Record::Delegated { call, agent, task, context, history } => {
                 let id = FrameId(self.frames.len() as u32);
                 self.slot(*call)?.status = Status::Delegated(id);
-                let parent = self.frame(call.frame);
+                let parent =
+                    Some(self.frame(call.frame)).filter(|parent| parent.depth < MAX_DEPTH)?;
                 let child = Frame::new(agent.clone(), context.clone(), parent.bequeath(*history));
                 let mut child = Frame { parent: Some(*call), depth: parent.depth + 1, ..child };
-                child.ask_after(Some(Message::user(task.as_str())));
+                child.open_with(&[Message::user(task.as_str())]);
                 self.frames.push(child);
                 self.wake(id);
             }
@@ -116,8 +141,15 @@ impl Machine {
                 self.slot(*call)?.status = Status::Returned(wording::handed_off(agent));
                 self.batch(call.frame)?.successor = Some(agent.clone());
             }
+            Record::Reused { call, precedent } => {
+                let result = self.precedents.as_mut()?.take(*precedent)?;
+                self.slot(*call)?.status = Status::Reused(result);
+            }
+            Record::Clipped { call, bytes } => self.slot(*call)?.shown = Some(*bytes),
             Record::CallFinished { call, result } => {
-                self.slot(*call)?.status = Status::Finished(result.clone());
+                let slot = self.slot(*call)?;
+                let clipped = slot.shown.and_then(|bytes| wording::clipped(result, bytes));
+                slot.status = Status::Finished(clipped.unwrap_or_else(|| result.clone()));
                 self.open(call.frame)?.end_round_if_settled();
             }
             Record::Closed { frame, answer } => {
@@ -130,6 +162,7 @@ impl Machine {
             }
             Record::Stopped(stop) => self.stop = Some(stop.clone()),
             Record::Resumed => self.resume(),
+            Record::Forked(forking) => self.branch(forking),
         }
         Some(())
     }
@@ -150,6 +183,23 @@ impl Machine {
         }
     }
 
+    /// A fork spends on its own account, and inherits no approval and no tool in flight.
+    fn branch(&mut self, forking: &Forking) {
+        self.resume();
+        self.spending.budget = std::mem::take(&mut self.spending).budget;
+        let precedents = self.precedents.get_or_insert_default();
+        forking.precedents.iter().for_each(|precedent| precedents.add(precedent));
+        for frame in &mut self.frames {
+            let Phase::Calls(Batch { slots, reply, .. }) = &mut frame.phase else { continue };
+            for (slot, call) in slots.iter_mut().zip(&reply.calls) {
+                use Status::*;
+                if matches!(slot.status, Screened | Held(_) | Approved(_) | Started | Interrupted) {
+                    *slot = Slot::new(call);
+                }
+            }
+        }
+    }
+
     fn note_deed(&mut self, call: CallId) {
         // Nobody is told about the root's.
         let deed = Some(call)
@@ -158,8 +208,12 @@ impl Machine {
         self.frames[call.frame.index()].deeds.extend(deed);
     }
 
-    fn charge(&mut self, frame: FrameId, usage: Usage) {
-        *self.spent.entry(self.frames[frame.index()].agent.clone()).or_default() += usage;
+    /// `estimate` stands in for the tokens where the provider has counted none.
+    fn charge(&mut self, frame: FrameId, usage: Usage, estimate: u64) {
+        let frame = &mut self.frames[frame.index()];
+        let tokens = usage.counted().unwrap_or(estimate);
+        self.spending.settle(frame.agent.clone(), frame.reserved.take(), usage, tokens);
+        self.ready.extend(self.spending.queued.drain(..));
     }
 
     fn wake(&mut self, id: FrameId) {
@@ -204,8 +258,14 @@ impl Frame {
             predecessors: Vec::new(),
             context,
             inherited: inherited.len(),
+            tokens: tokens(&inherited),
             history: Arc::new(inherited),
             replies: 0,
+            task: None,
+            reserved: None,
+            compaction: None,
+            recap: 0,
+            archived: Vec::new(),
 
             depth: 0,
             phase: Phase::Ask,
@@ -221,9 +281,30 @@ impl Frame {
         self.predecessors.push(std::mem::replace(&mut self.agent, agent));
     }
 
+    fn open_with(&mut self, input: &[Message]) {
+        self.task = input.iter().rfind(|message| matches!(message, Message::User(_))).cloned();
+        self.add(input);
+    }
+
+    fn add(&mut self, messages: &[Message]) {
+        self.tokens = self.tokens.saturating_add(tokens(messages));
+        Arc::make_mut(&mut self.history).extend_from_slice(messages);
+    }
+
     fn ask_after(&mut self, message: Option<Message>) {
-        Arc::make_mut(&mut self.history).extend(message);
+        self.add(message.as_slice());
         self.phase = Phase::Ask;
+    }
+
+    /// An empty summary would lose all that it replaces, so it is asked for again.
+    fn hear_summary(&mut self, compaction: Compaction, reply: &Reply) {
+        self.phase = Phase::Ask;
+        if reply.text.trim().is_empty() || reply.is_unfinished {
+            self.corrections += 1;
+        } else {
+            self.compaction = None;
+            self.take_summary(compaction.messages, reply.answer());
+        }
     }
 
     fn hear(&mut self, stage: Stage, reply: &Arc<Reply>) {
@@ -233,19 +314,16 @@ impl Frame {
         self.corrections += u32::from(reply.is_unfinished);
         let makes_calls = !reply.calls.is_empty() && stage != Stage::Planning;
         if makes_calls || stage.speaks() || (reply.is_unfinished && reply.calls.is_empty()) {
-            Arc::make_mut(&mut self.history).push(Message::Assistant(reply.clone()));
+            self.add(&[Message::Assistant(reply.clone())]);
+        }
+        if reply.usage.input_tokens > 0 {
+            self.tokens = reply.usage.counted().unwrap_or(self.tokens);
         }
         if !makes_calls {
             self.phase = Phase::Read(reply.clone());
             return;
         }
-        let slots = reply.calls.iter();
-        let slots = slots.map(|call| Slot {
-            arguments: call.arguments.clone(),
-            status: Status::New,
-            needs_approval: false,
-        });
-        let (first, slots) = (self.calls_made, slots.collect());
+        let (first, slots) = (self.calls_made, reply.calls.iter().map(Slot::new).collect());
         self.phase = Phase::Calls(Batch { reply: reply.clone(), first, slots, successor: None });
         self.calls_made += reply.calls.len() as u32;
     }
@@ -283,6 +361,13 @@ impl Frame {
         messages
             .pop_if(|last| history == History::TrimLastUser && matches!(last, Message::User(_)));
         messages
+    }
+}
+
+impl Slot {
+    fn new(call: &ToolCall) -> Self {
+        let (arguments, status) = (call.arguments.clone(), Status::New);
+        Self { arguments, status, needs_approval: false, terms: None, shown: None }
     }
 }
 

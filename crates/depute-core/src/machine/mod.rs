@@ -5,16 +5,25 @@
 //! applies the record that the effect ends in. When nothing is left, the run is done or stops.
 
 mod calls;
+mod compaction;
 mod fold;
+mod precedents;
+mod spending;
 mod turns;
 mod wording;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
+use compaction::Compaction;
+use precedents::Precedents;
+use spending::Spending;
+
 use crate::conversation::without_notes;
-use crate::log::{Reason, Record, Start, Stop};
-use crate::{Arguments, CallId, Failure, FrameId, Message, Reply, RunId, Stage, ToolResult, Usage};
+use crate::log::{Reason, Record, Start, Stop, Terms};
+use crate::{
+    Arguments, Budget, CallId, Failure, FrameId, Message, Reply, RunId, Stage, ToolResult, Usage,
+};
 
 /// The most levels of delegation below the agent that was called.
 pub const MAX_DEPTH: u32 = 32;
@@ -27,7 +36,8 @@ pub struct Machine {
     start: Arc<Start>,
     frames: Vec<Frame>,
     ready: VecDeque<FrameId>,
-    spent: BTreeMap<Arc<str>, Usage>,
+    spending: Spending,
+    precedents: Option<Box<Precedents>>,
     /// A failure that stops the run once the effects in flight have ended.
     halt: Option<Failure>,
     stop: Option<Stop>,
@@ -49,8 +59,19 @@ pub struct Frame {
     /// How many replies its models have given.
     pub replies: u32,
 
-    /// How much of the history it was opened with, before its own task.
+    /// How much of the history is not its own: what it was opened with, or a summary.
     inherited: usize,
+    /// The last message from the user that it was opened with.
+    task: Option<Message>,
+    /// Roughly how many tokens its next request has.
+    tokens: u64,
+    /// The tokens that are set aside for the model call in flight.
+    reserved: Option<u64>,
+    compaction: Option<Compaction>,
+    /// How many messages at the start of the history stand for older ones.
+    recap: usize,
+    /// Its own messages that a summary has replaced.
+    archived: Vec<Message>,
     depth: u32,
     phase: Phase,
     /// The stage of the model call in hand; none at the start of a round.
@@ -87,6 +108,10 @@ struct Slot {
     status: Status,
     /// The tool's rule has picked it.
     needs_approval: bool,
+    /// Its tool, when it last began to wait.
+    terms: Option<Arc<Terms>>,
+    /// How many bytes of its result the model sees, if not all.
+    shown: Option<usize>,
 }
 
 #[derive(Debug)]
@@ -106,6 +131,8 @@ enum Status {
     Delegated(FrameId),
     /// Has a result that hooks have yet to see.
     Returned(ToolResult),
+    /// Has a result that hooks saw in another run.
+    Reused(ToolResult),
     Finished(ToolResult),
 }
 
@@ -174,14 +201,23 @@ impl Machine {
 
     /// What the whole team has spent.
     pub fn usage(&self) -> Usage {
-        let mut total = Usage::default();
-        self.spent.values().for_each(|usage| total += *usage);
-        total
+        self.spending.total()
     }
 
     /// What each agent has spent on its own model calls.
     pub fn usage_by_agent(&self) -> &BTreeMap<Arc<str>, Usage> {
-        &self.spent
+        &self.spending.by_agent
+    }
+
+    /// Fills the gaps in the log's budget from the team's, and returns the budget in force.
+    pub fn fill_budget(&mut self, wider: Budget) -> Budget {
+        self.spending.budget = self.spending.budget.or(wider);
+        self.spending.budget
+    }
+
+    /// The failure that will stop the run once the effects in flight have ended.
+    pub fn halt(&self) -> Option<&Failure> {
+        self.halt.as_ref()
     }
 
     /// A frame in which something may be due.
@@ -245,12 +281,20 @@ impl Machine {
     /// have no results.
     pub fn exchange(&self) -> Vec<Message> {
         let root = self.frame(FrameId::ROOT);
-        without_notes(&root.history[root.inherited..])
+        match &root.archived[..] {
+            [] => without_notes(&root.history[root.inherited..]),
+            archived => without_notes(&[archived, &root.history[root.inherited..]].concat()),
+        }
     }
 
-    /// The same, with a result for each open call that says how far it got.
-    pub fn settled_exchange(&self) -> Vec<Message> {
-        let mut messages = self.exchange();
+    /// The whole conversation as it now stands, if a summary has replaced its beginning.
+    pub fn compacted(&self) -> Option<Vec<Message>> {
+        let root = self.frame(FrameId::ROOT);
+        (root.recap > 0).then(|| without_notes(&root.history))
+    }
+
+    /// Adds to either of those a result for each open call, which says how far it got.
+    pub fn settle(&self, mut messages: Vec<Message>) -> Vec<Message> {
         if let Some(batch) = self.frame(FrameId::ROOT).batch() {
             messages.push(Message::results(batch.slots.iter().map(|slot| match &slot.status {
                 Status::Finished(result) => result.clone(),

@@ -1,6 +1,7 @@
 //! The one loop: plan (optional), act, calls, answer (optional).
 
-use super::{Effect, Frame, Machine, Phase, Step, wording};
+use super::compaction::BYTES_PER_TOKEN;
+use super::{Effect, Frame, Machine, Phase, Spending, Step, wording};
 use crate::log::Record;
 use crate::spec::Role;
 use crate::{ErrorKind, Failure, FrameId, Message, Reply, Stage};
@@ -13,10 +14,10 @@ impl Machine {
     pub fn step(&mut self, id: FrameId, role: &Role) -> Step {
         let frame = &mut self.frames[id.index()];
         let step = match &frame.phase {
-            Phase::Ask => frame.ask(role),
+            Phase::Ask => frame.ask(id, role, &mut self.spending),
             Phase::Read(reply) => frame.read(id, reply, role).map(Step::Record),
             Phase::Calls(_) => self.step_calls(id, role),
-            Phase::Failed(failure) => frame.recover(id, failure).map(Step::Record),
+            Phase::Failed(failure) => frame.recover(id, failure, role).map(Step::Record),
             Phase::Asking | Phase::Closed(_) => Ok(Step::Idle),
         };
         step.unwrap_or_else(|failure| self.give_up(id, failure))
@@ -32,8 +33,8 @@ impl Machine {
 }
 
 impl Frame {
-    fn ask(&mut self, role: &Role) -> Result<Step, Failure> {
-        let stage = self.stage.unwrap_or(role.opening);
+    fn ask(&mut self, id: FrameId, role: &Role, spending: &mut Spending) -> Result<Step, Failure> {
+        let (stage, size) = self.next_request(role.opening);
         if stage.opens_a_round() {
             self.check_rounds(role)?;
         }
@@ -42,8 +43,25 @@ impl Frame {
                 "the model kept pausing, reasoning or calling tools where it had to answer";
             return Err(Failure::new(ErrorKind::InvalidOutput, message));
         }
+        let window = role.context_window.filter(|_| role.compacts && stage != Stage::Summary);
+        if let Some(record) = window.and_then(|window| self.compact_early(id, window)) {
+            return Ok(Step::Record(record));
+        }
+        self.reserved = spending.reserve(size)?;
+        if self.reserved.is_none() {
+            spending.queued.push(id);
+            return Ok(Step::Idle);
+        }
         self.phase = Phase::Asking;
         Ok(Step::Effect(Effect::Ask(stage)))
+    }
+
+    /// The stage of the next model call, and roughly how many tokens it is sent.
+    pub(super) fn next_request(&self, opening: Stage) -> (Stage, u64) {
+        match self.compaction {
+            Some(compaction) => (Stage::Summary, (compaction.bytes / BYTES_PER_TOKEN) as u64),
+            None => (self.stage.unwrap_or(opening), self.tokens),
+        }
     }
 
     /// Acts on a reply that has no calls to run.
@@ -64,7 +82,7 @@ impl Frame {
         let Some(schema) = &role.output else {
             return Ok(Record::Closed { frame, answer: Ok(reply.text.clone()) });
         };
-        let json = unfenced(&reply.text);
+        let json = unfenced(reply.answer());
         match schema.check(json) {
             Ok(()) => Ok(Record::Closed { frame, answer: Ok(json.into()) }),
             Err(faults) if self.corrections < MAX_CORRECTIONS => {
@@ -80,14 +98,17 @@ impl Frame {
     }
 
     /// A model that ran out of tokens inside a call gets one chance to make a shorter one, and one
-    /// whose reply a hook sent back gets a few.
-    fn recover(&self, frame: FrameId, failure: &Failure) -> Result<Record, Failure> {
+    /// whose reply a hook sent back gets a few. A conversation that does not fit is shortened.
+    fn recover(&self, frame: FrameId, failure: &Failure, role: &Role) -> Result<Record, Failure> {
         match failure.partial.as_ref().and_then(|partial| partial.calls.last()) {
             Some(call) if failure.kind == ErrorKind::CutOff && self.corrections == 0 => {
                 Ok(Record::Corrected { frame, note: wording::cut_off(&call.name) })
             }
             _ if failure.kind == ErrorKind::InvalidOutput && self.corrections < MAX_CORRECTIONS => {
                 Ok(Record::Corrected { frame, note: wording::rejected(failure) })
+            }
+            _ if failure.kind == ErrorKind::ContextOverflow && role.compacts => {
+                self.compact_after_overflow(frame).ok_or_else(|| failure.clone())
             }
             _ => Err(failure.clone()),
         }
@@ -101,8 +122,9 @@ impl Frame {
             return Ok(());
         }
         let message = format!(
-            "reached its limit of {} turns without an answer; raise `max_turns` or continue the run",
-            role.max_turns
+            "reached its limit of {} turn{} without an answer; raise `max_turns` or continue the run",
+            role.max_turns,
+            if role.max_turns == 1 { "" } else { "s" }
         );
         let said = self.history[self.inherited..].iter().filter_map(|message| match message {
             Message::Assistant(reply) if !reply.text.is_empty() => Some(reply.text.as_str()),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Invocation, MAX_DEPTH, MAX_FRAMES};
 use crate::log::Reason;
 use crate::spec::Toolbox;
-use crate::{Failure, Reply, ToolResult, suggest};
+use crate::{Failure, Message, Part, Reply, ToolResult, suggest};
 
 pub(super) fn plan(reply: &Reply) -> Option<Arc<str>> {
     let proposals = reply.calls.iter().map(|call| match call.defect {
@@ -98,3 +98,49 @@ pub(super) fn sub_agent_failed(agent: &str, failure: &Failure, deeds: &[Invocati
 }
 
 pub(super) const ONLY_REASONED: &str = "Your reply held reasoning alone. Give the answer itself.";
+
+/// A result with the middle of its text left out, if that is longer than `bytes`.
+pub(super) fn clipped(result: &ToolResult, bytes: usize) -> Option<ToolResult> {
+    let text = Part::Text(clip(&result.content.text(), bytes)?);
+    let media = result.content.media().cloned().map(Part::Media);
+    Some(ToolResult { content: [text].into_iter().chain(media).collect(), ..*result })
+}
+
+fn clip(text: &str, bytes: usize) -> Option<String> {
+    let excess = text.len().checked_sub(bytes).filter(|excess| *excess > 0)?;
+    let head = text.floor_char_boundary(bytes - bytes / 4);
+    let tail = text.ceil_char_boundary(bytes - bytes / 4 + excess);
+    let (gap, all) = (tail - head, text.len());
+    let notice = format!("[Too long: {gap} of {all} bytes are left out here.]");
+    Some(format!("{}\n{notice}\n{}", &text[..head], &text[tail..]))
+}
+
+/// Messages as plain text, so that a model reads about the calls and does not carry on with them.
+pub(super) fn transcript(messages: &[Message], bytes: usize) -> String {
+    let mut lines = Vec::new();
+    for message in messages {
+        match message {
+            Message::User(content) => lines.push(format!("User: {content}")),
+            Message::Note(note) => lines.push(format!("Note: {note}")),
+            Message::Assistant(reply) => {
+                lines.extend((!reply.text.is_empty()).then(|| format!("Agent: {}", reply.text)));
+                let calls = reply.calls.iter();
+                lines.extend(calls.map(|call| format!("Call: {} {}", call.name, call.arguments)));
+            }
+            Message::Results(results) => lines.extend(results.iter().map(|result| {
+                format!("{}: {}", if result.is_error { "Error" } else { "Result" }, result.content)
+            })),
+        }
+    }
+    // The labels and line breaks come on top of the text.
+    let (text, room) = (lines.join("\n"), bytes.saturating_add(lines.len() * 10));
+    format!("<transcript>\n{}\n</transcript>", clip(&text, room).unwrap_or(text))
+}
+
+pub(super) fn summary(text: &str) -> String {
+    format!(
+        "Older messages and work were replaced by this summary. It is a record, not a request. \
+         Do not repeat what it reports as done.\n<summary>\n{}\n</summary>",
+        text.trim()
+    )
+}

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::delegation::{delegate_name, handoff_tool, slug};
-use super::{Agent, Member, Team};
+use super::{Agent, Charter, Member, Team};
 use crate::settings::Profile;
 use crate::{
     ContextMode, Error, History, Hook, Model, Schema, Settings, Skill, Stage, Tool, ToolKind, skill,
@@ -140,6 +140,18 @@ impl AgentBuilder {
         self.change(|agent| agent.parallel = Some(calls))
     }
 
+    /// How much of a tool result's text its model is shown: the start and the end, with a notice
+    /// between them. The default is 256 KiB. Events and the log have the whole result.
+    pub fn max_result_bytes(self, bytes: usize) -> Self {
+        self.change(|agent| agent.max_result_bytes = Some(bytes))
+    }
+
+    /// Whether the oldest messages are replaced by a summary when the conversation nears or passes
+    /// its model's context. That is the default; otherwise the run fails there.
+    pub fn compact(self, compacts: bool) -> Self {
+        self.change(|agent| agent.never_compacts = !compacts)
+    }
+
     /// Makes it answer with JSON that decodes as `T`. The model is asked again when it does not.
     pub fn output<T: JsonSchema + DeserializeOwned>(self) -> Self {
         self.output_schema(Schema::for_type::<T>(schema_of::<T>()))
@@ -180,6 +192,9 @@ impl Member {
         if self.parallel == Some(0) {
             return Err("`parallel` must be at least 1".into());
         }
+        if self.max_result_bytes == Some(0) {
+            return Err("`max_result_bytes` must be at least 1".into());
+        }
         if let Some(schema) = &self.output {
             schema.compile().map_err(|fault| format!("`output` is {fault}"))?;
         }
@@ -203,7 +218,7 @@ impl Member {
                 ));
             }
         }
-        Ok(Agent::leading(member, Arc::new(team)))
+        Ok(Agent::leading(member, Arc::new(team), Charter::default()))
     }
 
     fn complete_tools(&mut self) -> Result<(), String> {

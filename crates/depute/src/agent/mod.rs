@@ -17,11 +17,16 @@ pub(crate) use delegation::handoff_tool;
 pub(crate) use prompt::Occasion;
 
 use crate::context::Need;
+use crate::log::Source;
+use crate::run::Origin;
 use crate::settings::{Layer, Profile};
 use crate::{
-    ContextMode, Error, Failure, History, Hook, Input, Journal, Model, Provider, Run, RunId,
-    Schema, Skill, TeamFile, Tool, ToolKind,
+    Budget, ContextMode, Error, Failure, Fork, History, Hook, Input, Journal, Model, Provider,
+    Recording, Run, RunId, Schema, Skill, TeamFile, Tool, ToolKind,
 };
+
+/// About 64,000 tokens.
+const MAX_RESULT_BYTES: usize = 256 << 10;
 
 /// A model with instructions and tools, some of which may be other agents.
 ///
@@ -33,8 +38,16 @@ pub struct Agent(Arc<Lead>);
 struct Lead {
     member: Arc<Member>,
     team: Arc<Team>,
+    charter: Charter,
     /// The team's needs, once a run has found the team fit to start.
     checked: OnceLock<Vec<(Need, Tool)>>,
+}
+
+/// What a team file says about the runs of any of its agents.
+#[derive(Clone, Default)]
+pub(crate) struct Charter {
+    pub(crate) source: Option<Arc<Source>>,
+    pub(crate) budget: Budget,
 }
 
 /// Every agent that a run may come to, by name.
@@ -56,6 +69,8 @@ pub(crate) struct Member {
     pub(crate) output: Option<Schema>,
     pub(crate) parallel: Option<usize>,
     pub(crate) skips_planning: bool,
+    pub(crate) never_compacts: bool,
+    max_result_bytes: Option<usize>,
     pub(crate) context: ContextMode,
     history: History,
     task_placeholder: Option<String>,
@@ -67,6 +82,10 @@ pub(crate) struct Member {
 }
 
 impl Member {
+    pub(crate) fn max_result_bytes(&self) -> usize {
+        self.max_result_bytes.unwrap_or(MAX_RESULT_BYTES)
+    }
+
     /// Its settings when it is reached from an agent with these.
     pub(crate) fn profile(&self, delegator: Option<&Profile>) -> Arc<Profile> {
         match delegator.filter(|_| self.inherits) {
@@ -87,21 +106,38 @@ impl Agent {
         TeamFile::open(path)?.build()
     }
 
-    pub(crate) fn leading(member: Arc<Member>, team: Arc<Team>) -> Self {
-        Self(Arc::new(Lead { member, team, checked: OnceLock::new() }))
+    pub(crate) fn leading(member: Arc<Member>, team: Arc<Team>, charter: Charter) -> Self {
+        Self(Arc::new(Lead { member, team, charter, checked: OnceLock::new() }))
     }
 
     /// Prepares a run, which starts when it is awaited or streamed.
     pub fn run(&self, input: impl Into<Input>) -> Run {
-        Run::new(self.clone(), input.into())
+        Run::new(self.clone(), Origin::Input(input.into()))
     }
 
     /// Prepares to continue a run that paused, failed or was cut short.
     ///
-    /// The log holds the conversation, the mode and the output schema. Give the dependencies,
-    /// hooks, overrides and session again.
+    /// The log holds the conversation, the mode, the output schema, the budget and the name of a
+    /// stored session. Give the dependencies, hooks, overrides and any other session again.
     pub fn resume(&self, journal: &(impl Journal + Clone), run: RunId) -> Run {
-        Run::resuming(self.clone(), run).journal(journal)
+        Run::new(self.clone(), Origin::Log(run)).journal(journal)
+    }
+
+    /// Prepares to go through a recorded run with this team, with no model, key or tool.
+    ///
+    /// It ends as the recorded run did, or with [`ErrorKind::Diverged`](crate::ErrorKind::Diverged)
+    /// and a diff at the first step that this team would take differently. Approval rules and
+    /// [`Hook::before_tool`] run; give the run's dependencies, hooks and overrides again.
+    pub fn replay(&self, recording: &Recording) -> Run {
+        Run::new(self.clone(), Origin::Replay(recording.clone()))
+    }
+
+    /// Prepares a new run that branches from a recorded one, as [`Recording::at`] describes.
+    ///
+    /// A call that the original made later gets its recorded result and does not run. Any other
+    /// call to such a tool waits for approval, unless the tool is idempotent.
+    pub fn fork(&self, fork: Fork) -> Run {
+        Run::new(self.clone(), Origin::Fork(fork.into()))
     }
 
     /// Its name.
@@ -131,7 +167,18 @@ impl Agent {
 
     /// Another agent of its team, to inspect or to run.
     pub fn teammate(&self, name: &str) -> Option<Self> {
-        Some(Self::leading(self.0.team.get(name)?.clone(), self.0.team.clone()))
+        Some(Self::leading(
+            self.0.team.get(name)?.clone(),
+            self.0.team.clone(),
+            self.0.charter.clone(),
+        ))
+    }
+
+    /// The names of all agents of its team, its own included, in alphabetical order.
+    pub fn team_names(&self) -> Vec<&str> {
+        let mut names: Vec<_> = self.0.team.keys().map(|name| &**name).collect();
+        names.sort_unstable();
+        names
     }
 
     /// Gets every model of the team ready: checks its key, or downloads and loads it.
@@ -151,15 +198,24 @@ impl Agent {
         &self.0.member
     }
 
+    pub(crate) fn source(&self) -> Option<Arc<Source>> {
+        self.0.charter.source.clone()
+    }
+
+    pub(crate) fn budget(&self) -> Budget {
+        self.0.charter.budget
+    }
+
     pub(crate) fn team(&self) -> &Team {
         &self.0.team
     }
 
     pub(crate) fn find(&self, name: &str) -> Result<&Arc<Member>, Failure> {
         self.0.team.get(name).ok_or_else(|| {
-            let mut names: Vec<_> = self.0.team.keys().map(|name| &**name).collect();
-            names.sort_unstable();
-            Failure::setup(format!("the team has no agent `{name}`; {}", suggest(name, names)))
+            Failure::setup(format!(
+                "the team has no agent `{name}`; {}",
+                suggest(name, self.team_names())
+            ))
         })
     }
 
@@ -176,11 +232,10 @@ impl Agent {
                 tools.flat_map(|tool| tool.needed().iter().map(|need| (*need, tool.clone())));
             Ok::<Vec<_>, Failure>(needs.collect())
         };
-        let (own, overridden) = (self.0.member.profile(None), OnceLock::new());
+        let overridden = OnceLock::new();
         let known = if overrides.is_some() { &overridden } else { &self.0.checked };
         if known.get().is_none() {
-            let _ = known
-                .set(check(overrides.map_or(own.clone(), |layer| Arc::new(layer.over(&own))))?);
+            let _ = known.set(check(self.profile_under(overrides))?);
         }
         match known.get().into_iter().flatten().find(|(need, _)| !deps.meet(need)) {
             Some((need, tool)) => {
@@ -188,6 +243,16 @@ impl Agent {
             }
             None => Ok(()),
         }
+    }
+
+    /// An unknown price is not zero, so a budget in money needs all of them.
+    pub(crate) fn check_prices(&self, overrides: Option<&Layer>) -> Result<(), Failure> {
+        self.walk(self.profile_under(overrides), Model::check_priced).map(drop)
+    }
+
+    fn profile_under(&self, overrides: Option<&Layer>) -> Arc<Profile> {
+        let own = self.0.member.profile(None);
+        overrides.map_or(own.clone(), |layer| Arc::new(layer.over(&own)))
     }
 
     /// Visits the models of each agent that a run can reach, and returns those agents.

@@ -22,8 +22,9 @@ pub(super) struct Config {
     pub(super) timeout: Option<Duration>,
     pub(super) retries: Option<u32>,
     pub(super) server: Server,
-    /// These three stay with the model that they were given for.
+    /// These four stay with the model that they were given for.
     pub(super) price: Option<Price>,
+    pub(super) context_window: Option<u64>,
     pub(super) quirks: Quirks,
     pub(super) fallbacks: Vec<Model>,
     pub(super) fault: Option<String>,
@@ -110,6 +111,7 @@ impl Config {
                 pace: own.pace.clone().or(outer.pace.clone()),
             },
             price: self.price.or(model.price),
+            context_window: self.context_window.or(model.context_window),
             quirks: merged(&model.quirks, &self.quirks),
             fallbacks: if self.fallbacks.is_empty() { &model.fallbacks } else { &self.fallbacks }
                 .clone(),

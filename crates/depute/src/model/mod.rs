@@ -126,6 +126,13 @@ impl Model {
         self.refuse(fault).change(|config| config.price = Some(price))
     }
 
+    /// How many tokens fit in its context, for a model that the bundled table does not have. A
+    /// conversation is [compacted](crate::AgentBuilder::compact) at three quarters of this.
+    pub fn context_window(self, tokens: u64) -> Self {
+        let fault = (tokens == 0).then(|| "`context_window` must be at least 1".into());
+        self.refuse(fault).change(|config| config.context_window = Some(tokens))
+    }
+
     /// A model to ask when this one, after its retries, is unavailable, rate-limited or out of
     /// quota. Fallbacks are tried in the order in which they were added.
     pub fn fallback(self, model: impl Into<Self>) -> Self {
@@ -205,6 +212,27 @@ impl Model {
     /// Checks that it and its fallbacks have their keys.
     pub(crate) fn check_ready(&self) -> Result<(), Failure> {
         self.chain().try_for_each(|model| model.service().map(drop))
+    }
+
+    /// Checks that it and its fallbacks have prices. A provider of one's own may report its costs.
+    pub(crate) fn check_priced(&self) -> Result<(), Failure> {
+        self.chain().filter(|model| model.0.config.custom.is_none()).try_for_each(|model| {
+            let fix = "give it a `price`, or budget in tokens";
+            let message = || {
+                format!("the budget limits the cost, and model `{model}` has no known price; {fix}")
+            };
+            model
+                .service()?
+                .tariff
+                .is_known()
+                .then_some(())
+                .ok_or_else(|| Failure::setup(message()))
+        })
+    }
+
+    /// How many tokens fit in its context, if that is known.
+    pub(crate) fn context(&self) -> Option<u64> {
+        self.0.config.context_window.or_else(|| self.service().ok()?.tariff.context_window())
     }
 
     fn service(&self) -> Result<&Service, Failure> {

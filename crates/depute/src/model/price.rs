@@ -1,8 +1,8 @@
 //! What a call costs.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::OnceLock;
 
-use genai_prices::{PriceRequest, UsageKey};
+use genai_prices::{Calculator, PriceRequest, UsageKey};
 
 use crate::Usage;
 
@@ -47,11 +47,33 @@ pub(super) struct Tariff {
     /// The provider's and the model's names in the price table.
     pub(super) listing: Option<(&'static str, String)>,
     pub(super) bills_reasoning_apart: bool,
-    /// The table turned out not to have it.
-    pub(super) is_unlisted: AtomicBool,
+    /// Whether the table has it, and with what context window.
+    pub(super) entry: OnceLock<Option<Option<u64>>>,
 }
 
 impl Tariff {
+    fn entry(&self) -> Option<Option<u64>> {
+        let (provider, model) = self.listing.as_ref()?;
+        *self.entry.get_or_init(|| {
+            let (table, nothing) = (Calculator::bundled(), genai_prices::Usage::default());
+            let found = table
+                .calculate(&PriceRequest::new(model, &nothing).with_provider_id(provider))
+                .ok()?;
+            let provider = table.providers().find(|provider| provider.id() == found.provider_id);
+            let model =
+                provider.and_then(|p| p.models().find(|model| model.id() == found.model_id));
+            Some(model.and_then(|model| model.context_window()))
+        })
+    }
+
+    pub(super) fn is_known(&self) -> bool {
+        self.given.is_some() || self.entry().is_some()
+    }
+
+    pub(super) fn context_window(&self) -> Option<u64> {
+        self.entry().flatten()
+    }
+
     /// Sets the cost: by the given price, else as the provider reported it, else by the table.
     pub(super) fn apply(&self, usage: &mut Usage) {
         let Usage {
@@ -75,20 +97,16 @@ impl Tariff {
                     .sum(),
             );
         }
-        let listing = self.listing.as_ref().filter(|_| !self.is_unlisted.load(Ordering::Relaxed));
-        let (None, Some((provider, model))) = (usage.cost, listing) else { return };
+        let listing =
+            self.listing.as_ref().filter(|_| usage.cost.is_none() && self.entry().is_some());
+        let Some((provider, model)) = listing else { return };
         let counts = genai_prices::Usage::from([
             (UsageKey::INPUT_TOKENS, input as f64),
             (UsageKey::OUTPUT_TOKENS, output as f64),
             (UsageKey::CACHE_READ_TOKENS, read as f64),
             (UsageKey::CACHE_WRITE_TOKENS, written as f64),
         ]);
-        match genai_prices::calculate(&PriceRequest::new(model, &counts).with_provider_id(provider))
-        {
-            Ok(price) => usage.cost = Some(price.total_price),
-            Err(error) => self
-                .is_unlisted
-                .store(error.kind() == genai_prices::ErrorKind::ModelNotFound, Ordering::Relaxed),
-        }
+        let request = PriceRequest::new(model, &counts).with_provider_id(provider);
+        usage.cost = genai_prices::calculate(&request).ok().map(|price| price.total_price);
     }
 }

@@ -1,23 +1,23 @@
 //! The one driver. It steps the machine, stores the log, and performs what is due.
 
-use std::future::poll_fn;
-use std::sync::Arc;
+use std::future::{poll_fn, ready};
 use std::task::Poll;
-use std::time::SystemTime;
+use std::time::Duration;
 
-use depute_core::conversation;
-use depute_core::log::{Answer, Entry, FORMAT, Record, Start, Stop};
+use depute_core::log::{Briefing, Entry, Record, Stop};
 use depute_core::machine::{Effect, Machine, Step};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 
 use super::effects::{Ask, Landing, Scene};
 use super::flight::Flight;
+use super::keeper::Keeper;
 use super::seat::{Seat, Seats};
-use super::{Options, Origin, Outbox, Run, new_run_id};
+use super::{Options, Origin, Outbox, Run};
+use crate::recording::load;
 use crate::{
-    Agent, CallId, Context, ContextMode, Error, ErrorKind, Event, Failure, FrameId, Input, Live,
-    Mode, Model, Outcome, Reason, Request, RunId, Schema, Session, ToolKind,
+    Agent, CallId, Context, Error, ErrorKind, Event, Failure, FrameId, Live, Outcome, Request,
+    RunInfo, Stage, ToolResult, now,
 };
 
 pub(super) struct Driver {
@@ -26,181 +26,147 @@ pub(super) struct Driver {
     pub(super) machine: Machine,
     /// The entries that no journal holds yet. With no journal, that is the whole log.
     pub(super) unstored: Vec<Entry>,
-    stored: usize,
+    keeper: Option<Box<Keeper>>,
     started_at: u64,
-    seats: Seats,
+    /// For how many milliseconds earlier drivers worked on the run.
+    pub(super) worked: u64,
+    pub(super) seats: Seats,
     pub(super) outbox: Option<Outbox>,
     /// Events wait here until the records behind them are stored.
     pub(super) news: Vec<Event>,
     /// Whether a tool may have acted, in which case even a failed run leaves a trace in its session.
-    has_acted: bool,
-    /// Whether its version of the run is the real one: the journal, if any, has taken it as the writer.
-    is_writer: bool,
+    pub(super) has_acted: bool,
 }
 
+/// Completes when a run must stop, with the reason.
+type Interruption = BoxFuture<'static, Failure>;
+
 pub(super) async fn drive(run: Run, outbox: Option<Outbox>) -> Result<Outcome, Error> {
-    let Run { agent, options, origin, mode, output, answers, cancel } = run;
+    let Run { agent, mut options, origin, mode, output, answers, cancel } = run;
     if let Some(layer) = &options.overrides {
         layer.check().map_err(|fault| Error::setup(format!("the run's settings: {fault}")))?;
     }
-    agent.preflight(options.overrides.as_deref(), &options.deps)?;
+    options.budget.iter().try_for_each(|budget| budget.check()).map_err(Error::setup)?;
+    if !answers.is_empty() && !matches!(origin, Origin::Log(_)) {
+        return Err(Error::setup("a new run has no calls to answer; resume the paused one"));
+    }
+    if (mode.is_some() || output.is_some()) && !matches!(origin, Origin::Input(_)) {
+        return Err(Error::setup(
+            "a run that goes on from a log keeps its mode and its output schema",
+        ));
+    }
+    if !matches!(origin, Origin::Replay(_)) {
+        agent.preflight(options.overrides.as_deref(), &options.deps)?;
+    }
+    let mut recording = None;
     let mut driver = match origin {
-        Origin::Input(_) if !answers.is_empty() => {
-            return Err(Error::setup("a new run has no calls to answer; resume the paused one"));
-        }
         Origin::Input(input) => {
-            Driver::start(agent, options, input, mode.unwrap_or_default(), output)?
-        }
-        Origin::Log(_) if mode.is_some() || output.is_some() => {
-            return Err(Error::setup("a resumed run keeps its mode and its output schema"));
+            Driver::start(agent, options, input, mode.unwrap_or_default(), output).await?
         }
         Origin::Log(id) => Driver::resume(agent, options, id, answers).boxed().await?,
+        Origin::Fork(fork) => Driver::fork(agent, options, &fork)?,
+        Origin::Replay(replayed) => {
+            (options.journal, options.session, options.is_replay) = (None, None, true);
+            let start = &recording.insert(replayed).entries()[..1];
+            Driver::new(agent, options, load(start)?, start, 0)?
+        }
     };
     if outbox.is_some() {
         driver.news.push(Event::Started { run: driver.machine.start().run });
     }
     driver.outbox = outbox;
-    let ended = driver.run(cancel).await;
+    let ended = match recording {
+        Some(recording) => driver.replay(recording.entries()).boxed().await,
+        None => {
+            let interruptions = [cancel, driver.apply_budget()?];
+            driver.run(interruptions).await
+        }
+    };
     driver.outcome(ended.err())
 }
 
 impl Driver {
-    fn new(agent: Agent, options: Options, machine: Machine, started_at: u64) -> Self {
-        let (unstored, seats, news) = Default::default();
-        let (stored, outbox, has_acted, is_writer) = (0, None, false, options.journal.is_none());
-        Self {
+    /// A driver for the machine that a log folds to. The journal, if any, has `stored` entries of it.
+    pub(super) fn new(
+        agent: Agent,
+        options: Options,
+        machine: Machine,
+        log: &[Entry],
+        stored: usize,
+    ) -> Result<Self, Failure> {
+        let keeper = options
+            .journal
+            .clone()
+            .map(|journal| Keeper::new(journal, RunInfo::new(&machine, log), stored).map(Box::new));
+        let (keeper, started_at) = (keeper.transpose()?, log.first().map_or(0, |first| first.at));
+        let (unstored, worked, seats, outbox, news, has_acted) = Default::default();
+        Ok(Self {
             agent,
             options,
             machine,
             unstored,
-            stored,
+            keeper,
             started_at,
+            worked,
             seats,
             outbox,
             news,
             has_acted,
-            is_writer,
-        }
+        })
     }
 
-    fn start(
-        agent: Agent,
-        options: Options,
-        input: Input,
-        mode: Mode,
-        output: Option<Schema>,
-    ) -> Result<Self, Failure> {
-        let Input { messages, instructions, context } = input;
-        conversation::check(&messages).map_err(Failure::setup)?;
-        if let Some(schema) = &output {
-            schema
-                .compile()
-                .map_err(|fault| Failure::setup(format!("the run's output is {fault}")))?;
+    /// The machine keeps to all of a budget but its time, for which this returns an alarm.
+    fn apply_budget(&mut self) -> Result<Option<Interruption>, Failure> {
+        let budget = self.machine.fill_budget(self.agent.budget());
+        if budget.needs_prices() {
+            self.agent.check_prices(self.options.overrides.as_deref())?;
         }
-        let member = agent.member();
-        if member.context == ContextMode::Required && context.is_none() {
-            let fix = "give it a task with a non-empty context";
-            return Err(Failure::setup(format!("agent `{}` requires context; {fix}", member.name)));
-        }
-        let mut handed_to =
-            options.session.as_ref().map(|s| s.handed_to(&member.name)).unwrap_or_default();
-        handed_to.retain(|name| agent.team().contains_key(name));
-        let start = Arc::new(Start {
-            format: FORMAT,
-            run: new_run_id()?,
-            agent: member.name.clone(),
-            handed_to,
-            earlier: options.session.as_ref().map(Session::messages).unwrap_or_default(),
-            messages,
-            instructions,
-            context: context.filter(|_| member.context != ContextMode::None),
-            mode,
-            output,
-        });
-        let at = now();
-        let mut driver = Self::new(agent, options, Machine::new(start.clone()), at);
-        driver.unstored.push(Entry { at, record: Record::Started(start) });
-        Ok(driver)
-    }
-
-    async fn resume(
-        agent: Agent,
-        options: Options,
-        id: RunId,
-        answers: Vec<(CallId, Answer)>,
-    ) -> Result<Self, Failure> {
-        let log = match &options.journal {
-            Some(journal) => journal.load(id).await?,
-            None => Vec::new(),
-        };
-        let first =
-            log.first().ok_or_else(|| Failure::setup(format!("the journal has no run {id}")))?;
-        let machine = Machine::load(log.iter().map(|entry| &entry.record))?;
-        let mut driver = Self::new(agent, options, machine, first.at);
-        driver.stored = log.len();
-        driver.has_acted = log.iter().any(|entry| may_act(&entry.record));
-        for frame in (0..driver.machine.frames().len() as u32).map(FrameId) {
-            if !driver.machine.frame(frame).is_closed() {
-                driver.seat(frame)?;
+        Ok(budget.time_limit().map(|limit| {
+            let message =
+                format!("the budget of {limit:?} is spent; resume the run with a larger budget");
+            let spent = Failure::new(ErrorKind::Budget, message);
+            match limit.saturating_sub(Duration::from_millis(self.worked)) {
+                Duration::ZERO => ready(spent).boxed(),
+                left => tokio::time::sleep(left).map(|()| spent).boxed(),
             }
-        }
-        for (place, (call, answer)) in answers.iter().enumerate() {
-            if answers[..place].iter().any(|(earlier, _)| earlier == call) {
-                return Err(Failure::setup(format!("call {call} is answered twice")));
-            }
-            driver.check_answer(*call, answer)?;
-        }
-        let is_at_rest =
-            driver.machine.answer().is_some() || driver.machine.stop() == Some(&Stop::Paused);
-        if !is_at_rest || !answers.is_empty() {
-            driver.commit(Record::Resumed)?;
-        }
-        answers
-            .into_iter()
-            .try_for_each(|(call, answer)| driver.commit(Record::Answered { call, answer }))?;
-        Ok(driver)
+        }))
     }
 
-    fn check_answer(&mut self, id: CallId, answer: &Answer) -> Result<(), Failure> {
-        let Some((call, reason)) = self.machine.waiting().find(|(call, _)| call.id == id) else {
-            let message = format!("call {id} is not waiting; it may have been answered already");
-            return Err(Failure::new(ErrorKind::Stale, message));
+    async fn run(&mut self, mut interruptions: [Option<Interruption>; 2]) -> Result<(), Failure> {
+        let mut poll_interruptions = |cx: &mut std::task::Context| {
+            interruptions
+                .iter_mut()
+                .flatten()
+                .map(|reason| reason.poll_unpin(cx))
+                .find(Poll::is_ready)
         };
-        let tool = self.seat(id.frame)?.role.tools.get(call.name());
-        let is_external = tool.is_some_and(|tool| tool.kind == ToolKind::External);
-        if *answer == Answer::Approve && reason == Reason::Caller && is_external {
-            let name = call.name();
-            return Err(Failure::setup(format!(
-                "`{name}` is run by the caller; supply the result of {id}"
-            )));
-        }
-        Ok(())
-    }
-
-    async fn run(&mut self, mut cancel: Option<BoxFuture<'static, ()>>) -> Result<(), Failure> {
         let (mut flight, mut due) = (Flight::new(), Vec::new());
-        loop {
+        // A tool must not be logged as started by a run that is about to stop.
+        let mut interrupted = poll_fn(|cx| Poll::Ready(poll_interruptions(cx))).await;
+        while interrupted.is_none() {
             self.advance(&mut due)?;
+            while let Some(landing) = flight.take_landed() {
+                self.land(landing)?;
+                self.advance(&mut due)?;
+            }
             self.store(&mut flight).await?;
             due.drain(..).for_each(|effect| flight.launch(effect));
-            let next = poll_fn(|cx| match cancel.as_mut().map(|signal| signal.poll_unpin(cx)) {
-                Some(Poll::Ready(())) => Poll::Ready(Err(())),
-                _ => flight.poll_next(cx).map(Ok),
+            let next = poll_fn(|cx| {
+                interrupted = poll_interruptions(cx);
+                if interrupted.is_some() { Poll::Ready(None) } else { flight.poll_next(cx) }
             });
-            match next.await {
-                Ok(Some(landing)) => self.land(landing)?,
-                Ok(None) => break,
-                Err(()) if self.machine.conclusion().is_none() => break,
-                Err(()) => {
-                    let cancelled = Failure::new(ErrorKind::Cancelled, "the run was cancelled");
-                    self.commit(Record::Stopped(Stop::Failed(cancelled)))?;
-                    break;
-                }
-            }
+            let Some(landing) = next.await else { break };
+            self.land(landing)?;
+        }
+        while let Some(landing) = flight.take_landed() {
+            self.land(landing)?;
         }
         drop(flight);
         if let Some(record) = self.machine.conclusion() {
-            self.commit(record)?;
+            self.commit(match interrupted {
+                Some(Poll::Ready(reason)) => Record::Stopped(Stop::Failed(reason)),
+                _ => record,
+            })?;
         }
         self.store(&mut Flight::new()).await
     }
@@ -220,11 +186,14 @@ impl Driver {
         Ok(())
     }
 
-    fn perform(
+    pub(super) fn perform(
         &mut self,
         id: FrameId,
         effect: Effect,
     ) -> Result<BoxFuture<'static, Landing>, Failure> {
+        if let Effect::Ask(stage) = effect {
+            self.log_briefing(id, stage)?;
+        }
         let seat = self.seats.get(id, &self.machine, &self.agent, &self.options)?;
         let frame = self.machine.frame(id);
         let (run, agent, deps) =
@@ -238,11 +207,14 @@ impl Driver {
                 if self.outbox.is_some() {
                     self.news.push(Event::ModelCall { agent: seat.path.clone(), stage });
                 }
-                let model =
-                    seat.profile.settings(stage).model.clone().unwrap_or_else(Model::inherit);
+                let model = seat.model(stage);
                 let (debug, outbox) = (seat.profile.debugs(stage), self.outbox.clone());
                 let thread = seat.thread(stage, &self.machine, self.started_at);
-                let mut request = Request::new(thread.brief.clone(), frame.history.clone());
+                let messages = match stage {
+                    Stage::Summary => frame.to_summarise().into(),
+                    _ => frame.history.clone(),
+                };
+                let mut request = Request::new(thread.brief.clone(), messages);
                 request.stream = outbox.is_some() && !self.options.whole_replies;
                 let live = Live::new(std::mem::take(&mut thread.encoder));
                 scene(frame.replies + 1, None)
@@ -261,6 +233,38 @@ impl Driver {
         })
     }
 
+    /// Logs what a stage's model is told, the first time that this driver asks it in a frame.
+    fn log_briefing(&mut self, frame: FrameId, stage: Stage) -> Result<(), Failure> {
+        let Some(keeper) = &mut self.keeper else { return Ok(()) };
+        let seat = self.seats.get(frame, &self.machine, &self.agent, &self.options)?;
+        if seat.has_asked(stage) {
+            return Ok(());
+        }
+        let with_tools = stage != Stage::Summary && keeper.briefed.insert(seat.member.name.clone());
+        let briefing = self.briefing(frame, stage, with_tools)?.into();
+        self.commit(Record::Briefed { frame, stage, briefing })
+    }
+
+    pub(super) fn briefing(
+        &mut self,
+        frame: FrameId,
+        stage: Stage,
+        with_tools: bool,
+    ) -> Result<Briefing, Failure> {
+        let seat = self.seats.get(frame, &self.machine, &self.agent, &self.options)?;
+        Ok(seat.briefing(stage, &self.machine, self.started_at, with_tools))
+    }
+
+    /// How many bytes of a result its model may see, if not all.
+    pub(super) fn clip(
+        &mut self,
+        call: CallId,
+        result: &ToolResult,
+    ) -> Result<Option<usize>, Failure> {
+        let most = self.seat(call.frame)?.member.max_result_bytes();
+        Ok((result.content.text().len() > most).then_some(most))
+    }
+
     fn land(&mut self, Landing { record, encoder }: Landing) -> Result<(), Failure> {
         if let (Some((stage, encoder)), Record::Replied { frame, .. }) = (encoder, &record) {
             let seat = self.seats.get(*frame, &self.machine, &self.agent, &self.options)?;
@@ -269,11 +273,16 @@ impl Driver {
         self.commit(record)
     }
 
-    fn commit(&mut self, record: Record) -> Result<(), Failure> {
+    pub(super) fn commit(&mut self, record: Record) -> Result<(), Failure> {
+        if let Record::CallFinished { call, result } = &record
+            && let Some(bytes) = self.clip(*call, result)?
+        {
+            self.commit(Record::Clipped { call: *call, bytes })?;
+        }
         self.report_before(&record)?;
         self.machine.apply(&record)?;
         self.report_after(&record)?;
-        self.has_acted |= may_act(&record);
+        self.has_acted |= record.act().is_some();
         if let Record::Closed { frame, .. } = record {
             self.seats.vacate(frame);
         }
@@ -282,21 +291,16 @@ impl Driver {
     }
 
     /// Stores the new records, and then lets the reader of the stream see them.
-    async fn store(&mut self, flight: &mut Flight<Landing>) -> Result<(), Failure> {
-        if let Some(journal) = self.options.journal.as_ref().filter(|_| !self.unstored.is_empty()) {
-            let appended = flight
-                .alongside(journal.append(self.machine.start().run, self.stored, &self.unstored))
-                .await;
-            self.is_writer = appended
-                .as_ref()
-                .map_or_else(|f| self.is_writer && f.kind != ErrorKind::Stale, |()| true);
-            appended?;
-            self.stored += self.unstored.drain(..).len();
+    pub(super) async fn store(&mut self, flight: &mut Flight<Landing>) -> Result<(), Failure> {
+        if let Some(keeper) = self.keeper.as_mut().filter(|_| !self.unstored.is_empty()) {
+            flight.alongside(keeper.store(&self.machine, &self.unstored)).boxed().await?;
+            self.unstored.clear();
         }
         if let Some(outbox) = &self.outbox {
             self.news.drain(..).for_each(|event| outbox.send(event));
             outbox.drained().await;
         }
+        self.news.clear();
         Ok(())
     }
 
@@ -308,18 +312,9 @@ impl Driver {
 /// However a run ends, even by being dropped, its session learns what it did.
 impl Drop for Driver {
     fn drop(&mut self) {
-        let is_worth_keeping =
-            self.is_writer && (self.has_acted || self.machine.answer().is_some());
-        if let Some(session) = self.options.session.as_ref().filter(|_| is_worth_keeping) {
-            session.record(&self.machine);
+        let is_real = self.keeper.as_ref().is_none_or(|keeper| keeper.is_accepted);
+        if let Some(session) = self.options.session.as_ref().filter(|_| is_real) {
+            session.record(&self.machine, self.has_acted, self.started_at);
         }
     }
-}
-
-fn may_act(record: &Record) -> bool {
-    matches!(record, Record::ToolStarted { .. } | Record::Held { reason: Reason::Caller, .. })
-}
-
-fn now() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_millis() as u64)
 }

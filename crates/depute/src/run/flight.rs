@@ -29,7 +29,8 @@ impl<T> Flight<T> {
     }
 
     /// Awaits other work without freezing the set, which may hold something that the work needs.
-    pub(super) async fn alongside<U>(&mut self, mut work: BoxFuture<'_, U>) -> U {
+    pub(super) async fn alongside<U>(&mut self, work: impl Future<Output = U>) -> U {
+        let mut work = std::pin::pin!(work);
         poll_fn(|cx| {
             let polled = work.poll_unpin(cx);
             while polled.is_pending()
@@ -40,6 +41,11 @@ impl<T> Flight<T> {
             polled
         })
         .await
+    }
+
+    /// One that ended while something else was awaited.
+    pub(super) fn take_landed(&mut self) -> Option<T> {
+        self.landed.pop_front()
     }
 
     /// The next to end, or none if the set is empty.

@@ -3,6 +3,9 @@
 mod driver;
 mod effects;
 mod flight;
+mod keeper;
+mod origin;
+mod replay;
 mod report;
 mod seat;
 mod stream;
@@ -25,8 +28,9 @@ use crate::agent::schema_of;
 use crate::hook::{OnToolCall, OnTurn};
 use crate::settings::Layer;
 use crate::{
-    Agent, Call, CallId, Context, Deps, Error, Failure, Hook, Input, Journal, Mode, Model, Outcome,
-    Reply, RunId, Schema, Session, Settings, Stage, ToolResult,
+    Agent, Budget, Call, CallId, Context, Deps, Error, ErrorKind, Failure, Fork, Hook, Input,
+    Journal, Mode, Model, Outcome, Recording, Reply, RunId, Schema, Session, Settings, Stage,
+    StoredSession, ToolResult,
 };
 
 /// One job for a team. Nothing happens until it is awaited or [streamed](Run::stream).
@@ -40,12 +44,14 @@ pub struct Run {
     mode: Option<Mode>,
     output: Option<Schema>,
     answers: Vec<(CallId, Answer)>,
-    cancel: Option<BoxFuture<'static, ()>>,
+    cancel: Option<BoxFuture<'static, Failure>>,
 }
 
-enum Origin {
+pub(crate) enum Origin {
     Input(Input),
     Log(RunId),
+    Fork(Box<Fork>),
+    Replay(Recording),
 }
 
 /// What a run needs and its log cannot hold.
@@ -54,22 +60,18 @@ struct Options {
     deps: Deps,
     journal: Option<Arc<dyn Journal>>,
     session: Option<Session>,
+    stored_session: Option<Box<StoredSession>>,
+    /// Taken out when it is logged.
+    budget: Option<Box<Budget>>,
     hooks: Vec<Arc<dyn Hook>>,
     overrides: Option<Box<Layer>>,
     skips_planning: Option<bool>,
     whole_replies: bool,
+    is_replay: bool,
 }
 
 impl Run {
-    pub(crate) fn new(agent: Agent, input: Input) -> Self {
-        Self::of(agent, Origin::Input(input))
-    }
-
-    pub(crate) fn resuming(agent: Agent, id: RunId) -> Self {
-        Self::of(agent, Origin::Log(id))
-    }
-
-    fn of(agent: Agent, origin: Origin) -> Self {
+    pub(crate) fn new(agent: Agent, origin: Origin) -> Self {
         let (options, answers) = Default::default();
         Self { agent, options, origin, mode: None, output: None, answers, cancel: None }
     }
@@ -95,7 +97,23 @@ impl Run {
 
     /// Continues a conversation, and adds to it.
     pub fn session(self, session: &Session) -> Self {
-        self.change(|options| options.session = Some(session.clone()))
+        self.change(|options| {
+            (options.session, options.stored_session) = (Some(session.clone()), None)
+        })
+    }
+
+    /// Continues a conversation that is kept in a journal, and keeps this run in that journal.
+    pub fn stored_session(self, session: &StoredSession) -> Self {
+        self.change(|options| {
+            (options.session, options.stored_session) = (None, Some(session.clone().into()));
+            options.journal = Some(session.journal.clone());
+        })
+    }
+
+    /// Limits what the whole team may spend. The log keeps it, so it holds when the run is resumed;
+    /// one that is given then replaces the limits that it names.
+    pub fn budget(self, budget: Budget) -> Self {
+        self.change(|options| options.budget = Some(budget.into()))
     }
 
     /// Adds a hook for the whole team.
@@ -163,10 +181,11 @@ impl Run {
         self.change(|options| options.whole_replies = true)
     }
 
-    /// Cancels the run when `signal` completes. It ends with
-    /// [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled), and can be resumed.
+    /// Cancels the run when `signal` completes. It ends with [`ErrorKind::Cancelled`], and can be
+    /// resumed.
     pub fn cancel_on(self, signal: impl Future + Send + 'static) -> Self {
-        Self { cancel: Some(signal.map(drop).boxed()), ..self }
+        let cancelled = |_| Failure::new(ErrorKind::Cancelled, "the run was cancelled");
+        Self { cancel: Some(signal.map(cancelled).boxed()), ..self }
     }
 
     /// Lets a waiting call run. For a call in doubt, that runs it again.
@@ -229,7 +248,7 @@ pub(crate) struct Resumer {
 
 impl Resumer {
     pub(crate) fn run(&self) -> Run {
-        Run { options: self.options.clone(), ..Run::resuming(self.agent.clone(), self.id) }
+        Run { options: self.options.clone(), ..Run::new(self.agent.clone(), Origin::Log(self.id)) }
     }
 }
 
@@ -241,6 +260,10 @@ impl fmt::Debug for Resumer {
 
 pub(crate) fn new_run_id() -> Result<RunId, Failure> {
     let mut random = [0; 10];
-    getrandom::fill(&mut random).map_err(|e| Failure::setup(format!("no random numbers: {e}")))?;
+    getrandom::fill(&mut random).map_err(no_randomness)?;
     Ok(RunId::from_bytes(random))
+}
+
+fn no_randomness(error: getrandom::Error) -> Failure {
+    Failure::setup(format!("no random numbers: {error}"))
 }

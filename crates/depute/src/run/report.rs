@@ -10,7 +10,7 @@ use super::driver::Driver;
 use crate::error::Stopped;
 use crate::{
     AgentPath, Call, CallId, Done, Error, Event, Failure, FrameId, MemoryJournal, Outcome, Paused,
-    Waiting,
+    RunInfo, Stage, Waiting,
 };
 
 impl Driver {
@@ -35,7 +35,11 @@ impl Driver {
                 let agent = self.path(*frame)?;
                 self.news.push(Event::ModelReply { agent: agent.clone(), usage: reply.usage });
                 if !stage.speaks() && !reply.text.trim().is_empty() {
-                    self.news.push(Event::Plan { agent, text: reply.text.clone() });
+                    let text = reply.text.clone();
+                    self.news.push(match stage {
+                        Stage::Summary => Event::Summary { agent, text },
+                        _ => Event::Plan { agent, text },
+                    });
                 }
                 let calls = self.open_calls(*frame)?;
                 self.news.extend(calls.into_iter().map(Event::ToolCall));
@@ -81,7 +85,8 @@ impl Driver {
             }
             (None, None, Some(Stop::Failed(failure))) => failure.clone(),
             (None, None, _) => {
-                let (waiting, settled) = (self.waiting()?, self.machine.settled_exchange());
+                let (waiting, settled) =
+                    (self.waiting()?, self.machine.settle(self.machine.exchange()));
                 let resumer = Box::new(self.resumer());
                 return Ok(Outcome::Paused(Paused { id, usage, waiting, settled, resumer }));
             }
@@ -93,17 +98,19 @@ impl Driver {
     /// A run with no journal gets one of its own, so that its approvals are single-use too.
     fn resumer(&mut self) -> Resumer {
         let (id, mut options) = (self.machine.start().run, self.options.clone());
-        let own = || Arc::new(MemoryJournal::holding(id, std::mem::take(&mut self.unstored))) as _;
-        options.journal.get_or_insert_with(own);
+        // A replay is a copy, in which an approval could be used a second time.
+        if options.journal.is_none() && !options.is_replay {
+            let (info, log) =
+                (RunInfo::new(&self.machine, &self.unstored), std::mem::take(&mut self.unstored));
+            options.journal = Some(Arc::new(MemoryJournal::holding(info, log)));
+        }
         Resumer { id, agent: self.agent.clone(), options }
     }
 
     fn waiting(&mut self) -> Result<Vec<Waiting>, Failure> {
         let held: Vec<_> = self.machine.waiting().collect();
         let describe = |(call, reason): (Invocation, _)| {
-            let index = call.index();
-            let Call { agent, id, name, arguments } = describe(self.path(call.id.frame)?, call);
-            Ok(Waiting { id, agent, name, arguments, reason, index })
+            Ok(Waiting::new(self.path(call.id.frame)?, call, reason))
         };
         held.into_iter().map(describe).collect()
     }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use depute_core::log::{Briefing, Offer};
 use depute_core::machine::Machine;
 use depute_core::spec::Role;
 use depute_core::wire::Encoder;
@@ -9,7 +10,9 @@ use depute_core::wire::Encoder;
 use super::Options;
 use crate::agent::{Member, Occasion};
 use crate::settings::Profile;
-use crate::{Agent, AgentPath, Brief, Failure, FrameId, Hook, Stage, Tool};
+use crate::{
+    Agent, AgentPath, Brief, Failure, FrameId, Hook, Model, Settings, Stage, Tool, ToolSpec, digest,
+};
 
 pub(super) type Hooks = Vec<Arc<dyn Hook>>;
 
@@ -92,6 +95,7 @@ impl Seat {
             (skips_planning, output) = (member.skips_planning, output.or(member.output.as_ref()));
             add_hooks(&mut hooks, member);
         }
+        let models = profile.all().iter().filter_map(|settings| settings.model.as_ref());
         let role = Role {
             tools: member.toolbox.clone(),
             opening: profile.opening(skips_planning && member.tools.is_empty()),
@@ -104,7 +108,10 @@ impl Seat {
                 .filter(|_| parent.is_none())
                 .or(output)
                 .cloned(),
-            hooked: !hooks.is_empty(),
+            // A replay must take a log whether or not its run had hooks.
+            hooked: !hooks.is_empty() || options.is_replay,
+            compacts: !member.never_compacts,
+            context_window: models.filter(|_| !options.is_replay).filter_map(Model::context).min(),
         };
         let path = AgentPath::new(parent.map(|parent| &parent.path), &member.name, id);
         let (member, handoffs) = (member.clone(), frame.predecessors.len());
@@ -118,6 +125,39 @@ impl Seat {
             .place(name)
             .ok_or_else(|| Failure::setup(format!("no tool `{name}`")))?;
         Ok(self.member.tools[place].clone())
+    }
+
+    pub(super) fn model(&self, stage: Stage) -> Model {
+        self.profile.settings(stage).model.clone().unwrap_or_else(Model::inherit)
+    }
+
+    pub(super) fn has_asked(&self, stage: Stage) -> bool {
+        self.threads.iter().any(|thread| thread.stage == stage)
+    }
+
+    /// What a stage's model is told, as it is logged.
+    pub(super) fn briefing(
+        &mut self,
+        stage: Stage,
+        machine: &Machine,
+        started_at: u64,
+        with_tools: bool,
+    ) -> Briefing {
+        let model = self.model(stage).to_string();
+        let brief = &self.thread(stage, machine, started_at).brief;
+        let offer = |tool: &ToolSpec| Offer {
+            name: tool.name.clone(),
+            description: tool.description.clone(),
+            parameters: tool.parameters.clone(),
+        };
+        let mut parameters = brief.parameters.clone();
+        for (_, value) in
+            parameters.iter_mut().filter(|(name, _)| !Settings::PARAMETERS.contains(&name.as_str()))
+        {
+            *value = digest(value.to_string()).into();
+        }
+        let tools = with_tools.then(|| brief.tools.iter().map(offer).collect());
+        Briefing { model, system: brief.system.clone(), tools, parameters }
     }
 
     pub(super) fn thread(

@@ -115,7 +115,7 @@ impl Profile {
 
 fn place(stage: Stage) -> usize {
     match stage {
-        Stage::Turn | Stage::Planning | Stage::PlanningAndToolCalling => 0,
+        Stage::Turn | Stage::Planning | Stage::PlanningAndToolCalling | Stage::Summary => 0,
         Stage::ToolCalling => 1,
         Stage::FinalResponse => 2,
     }

@@ -12,11 +12,14 @@ use serde_json::Value;
 use super::format::{AgentEntry, ContextEntry, LinkEntry, ToolEntry};
 use super::settings::seconds;
 use super::syntax::{At, Mistake, Short};
-use super::{TeamFile, schemas};
-use crate::agent::{Team, handoff_tool};
+use super::{Forced, TeamFile, schemas};
+use crate::agent::{Charter, Team, handoff_tool};
+use crate::log::Source;
 use crate::model::is_key_variable;
 use crate::tool::no_parameters;
-use crate::{Agent, AgentBuilder, Command, ContextMode, History, Model, Schema, Skill, Tool};
+use crate::{
+    Agent, AgentBuilder, Arguments, Command, ContextMode, History, Model, Schema, Skill, Tool,
+};
 
 struct Assembly<'a> {
     source: &'a TeamFile,
@@ -58,7 +61,13 @@ pub(super) fn team(source: &TeamFile) -> Result<Agent, Mistake> {
         return Err(name.mistake(format!("agent `{}` has no model; {fix}", **name)));
     }
     let team: Team = agents.iter().map(|a| (a.member().name.clone(), a.member().clone())).collect();
-    Ok(Agent::leading(lead.member().clone(), Arc::new(team)))
+    let model = match &source.forced_model {
+        Some(Forced::Named(name)) => Some(name.clone()),
+        _ => None,
+    };
+    let from = Source { file: path.to_string_lossy().into(), model };
+    let charter = Charter { source: Some(from.into()), budget: source.budget()? };
+    Ok(Agent::leading(lead.member().clone(), Arc::new(team), charter))
 }
 
 impl<'a> Assembly<'a> {
@@ -81,6 +90,19 @@ impl<'a> Assembly<'a> {
         tool = tool.description(entry.description.as_deref().unwrap_or_default().trim());
         if entry.approval == Some(true) {
             tool = tool.approval();
+        }
+        if let Some(rule) = &entry.approval_when {
+            if entry.approval.is_some() {
+                return Err(rule.mistake("give `approval` or `approval_when`, not both"));
+            }
+            let schema = Schema::new((**rule).clone().into());
+            let checked = schemas::check(schema.value()).and_then(|()| schema.compile());
+            let checked = checked
+                .and_then(|()| schemas::check_rule(schema.value(), tool.spec().parameters.value()));
+            checked.map_err(|fault| rule.mistake(format!("`approval_when`: {fault}")))?;
+            tool = tool.approval_when(move |arguments: Arguments| {
+                schema.check(arguments.as_str()).is_ok()
+            });
         }
         if entry.idempotent == Some(true) {
             tool = tool.idempotent();
@@ -117,7 +139,9 @@ impl<'a> Assembly<'a> {
             }
             command = command.pass_env(variable.as_str());
         }
-        command.locate().map_err(|fault| words.mistake(fault))?;
+        if !self.source.is_offline {
+            command.locate().map_err(|fault| words.mistake(fault))?;
+        }
         Ok(command)
     }
 
@@ -164,6 +188,7 @@ impl<'a> Assembly<'a> {
             .backstory(text(&entry.backstory))
             .goal(text(&entry.goal))
             .skip_planning_if_no_tools(entry.skip_planning_if_no_tools == Some(true))
+            .compact(entry.compact != Some(false))
             .context(match entry.context {
                 None | Some(ContextEntry::None) => ContextMode::None,
                 Some(ContextEntry::Optional) => ContextMode::Optional,
@@ -194,6 +219,9 @@ impl<'a> Assembly<'a> {
         }
         if let Some(calls) = &entry.parallel {
             builder = builder.parallel(positive(calls)? as usize);
+        }
+        if let Some(bytes) = &entry.max_result_bytes {
+            builder = builder.max_result_bytes(positive(bytes)? as usize);
         }
         if let Some(output) = &entry.output {
             let schema = Schema::new((**output).clone().into());

@@ -22,9 +22,33 @@ pub(super) struct File {
     /// The agents by name. The first one leads.
     #[schemars(with = "IndexMap<String, Option<AgentEntry>>")]
     pub(super) agents: IndexMap<At<String>, Option<AgentEntry>>,
+    /// Limits for the whole team on each run.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) budget: Option<At<BudgetEntry>>,
     /// The tools by name.
     #[schemars(with = "Option<IndexMap<String, ToolEntry>>")]
     pub(super) tools: Option<IndexMap<At<String>, ToolEntry>>,
+}
+
+/// Limits for the whole team on each run.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub(super) struct BudgetEntry {
+    /// The most model calls.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) model_calls: Option<u32>,
+    /// The most tools started.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) tool_calls: Option<u32>,
+    /// The most tokens, read and written.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) tokens: Option<u32>,
+    /// The most US dollars.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) cost: Option<f64>,
+    /// The most seconds at work.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) seconds: Option<At<f64>>,
 }
 
 /// A model, and how to reach it.
@@ -51,6 +75,8 @@ pub(super) struct ModelEntry {
     pub(super) dialect: Option<Map<String, Value>>,
     /// Replaces the bundled prices.
     pub(super) price: Option<Price>,
+    /// How many tokens fit in its context, if the bundled table does not say.
+    pub(super) context_window: Option<u32>,
     /// Models to ask when this one is unavailable, rate-limited or out of quota.
     pub(super) fallbacks: Option<Vec<At<Short<ModelEntry>>>>,
     /// The most requests in flight.
@@ -211,6 +237,10 @@ with_settings! {
         max_turns: Option<At<u32>>,
         /// The most calls of one reply that run at once (1).
         parallel: Option<At<u32>>,
+        /// How much of a tool result's text its model is shown (262144).
+        max_result_bytes: Option<At<u32>>,
+        /// Whether old messages are summarised when they no longer fit the context (true).
+        compact: Option<bool>,
         /// A JSON Schema that its answer must fit.
         output: Option<At<Map<String, Value>>>,
         /// Makes it staged, with these settings for planning.
@@ -264,6 +294,9 @@ pub(super) struct ToolEntry {
     /// Whether each call waits for a person.
     #[serde(default, deserialize_with = "filled")]
     pub(super) approval: Option<bool>,
+    /// A JSON Schema. A call whose arguments fit it waits for a person.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) approval_when: Option<At<Map<String, Value>>>,
     /// Whether running a call twice is harmless.
     pub(super) idempotent: Option<bool>,
     /// Seconds that the command may take (120).

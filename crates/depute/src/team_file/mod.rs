@@ -15,16 +15,23 @@ use crate::{Agent, Error, Model, Tool, text_file};
 
 type ModelMaker = Box<dyn Fn(&str) -> Model>;
 
+/// The model that replaces the file's.
+enum Forced {
+    Named(String),
+    Given(Model),
+}
+
 /// A team file that has been read, and what the program adds to it.
 #[must_use]
 pub struct TeamFile {
     path: PathBuf,
     text: String,
     file: format::File,
-    forced_model: Option<String>,
+    forced_model: Option<Forced>,
     default_model: Option<String>,
     providers: HashMap<String, ModelMaker>,
     tools: Vec<Tool>,
+    is_offline: bool,
 }
 
 impl TeamFile {
@@ -43,15 +50,20 @@ impl TeamFile {
             .map_err(|error| syntax::Mistake::from(error).render(path, text))?;
         let empty =
             || Error::setup(format!("{} is empty; it needs an `agents` section", path.display()));
-        let (forced_model, default_model, providers, tools) = Default::default();
+        let (forced_model, default_model, providers, tools, is_offline) = Default::default();
         let (file, path, text) = (file.ok_or_else(empty)?, path.into(), text.into());
-        Ok(Self { path, text, file, forced_model, default_model, providers, tools })
+        Ok(Self { path, text, file, forced_model, default_model, providers, tools, is_offline })
     }
 
     /// Runs every agent and stage on this model. Where it has the provider that the file names,
     /// the file's base URL and key still apply.
     pub fn model(self, name: &str) -> Self {
-        Self { forced_model: Some(name.into()), ..self }
+        Self { forced_model: Some(Forced::Named(name.into())), ..self }
+    }
+
+    /// The same with a model that the program has made.
+    pub fn given_model(self, model: impl Into<Model>) -> Self {
+        Self { forced_model: Some(Forced::Given(model.into())), ..self }
     }
 
     /// The model to use if the file names none.
@@ -69,6 +81,11 @@ impl TeamFile {
     pub fn tool(mut self, tool: impl Into<Tool>) -> Self {
         self.tools.push(tool.into());
         self
+    }
+
+    /// Does not look for the programs of its tools, which a [replay](Agent::replay) never runs.
+    pub fn offline(self) -> Self {
+        Self { is_offline: true, ..self }
     }
 
     /// The names of the agents, the lead first.

@@ -55,3 +55,19 @@ pub(super) fn check(schema: &Value) -> Result<(), String> {
         None => Ok(()),
     }
 }
+
+/// A rule that misspells a parameter might let every call through.
+pub(super) fn check_rule(rule: &Value, parameters: &Value) -> Result<(), String> {
+    let Some(known) = parameters["properties"].as_object() else { return Ok(()) };
+    let named =
+        rule["properties"].as_object().into_iter().flat_map(|map| map.keys().map(String::as_str));
+    let required = rule["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    if let Some(name) = named.chain(required).find(|name| !known.contains_key(*name)) {
+        return Err(format!(
+            "the tool has no parameter `{name}`; {}",
+            suggest(name, known.keys().map(String::as_str))
+        ));
+    }
+    let lists = ["allOf", "anyOf", "oneOf"].into_iter().filter_map(|word| rule[word].as_array());
+    lists.flatten().chain(rule.get("not")).try_for_each(|part| check_rule(part, parameters))
+}

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use super::TeamFile;
 use super::format::{ClosingMode, ModelEntry, SettingsView};
 use super::syntax::{At, Mistake, Short};
-use crate::{Closing, Model, Settings};
+use super::{Forced, TeamFile};
+use crate::{Budget, Closing, Model, Settings};
 
 impl TeamFile {
     fn named_model(&self, name: &str) -> Model {
@@ -39,10 +39,13 @@ impl TeamFile {
     }
 
     pub(super) fn forced(&self, written: Model) -> Result<Model, Mistake> {
-        let Some(name) = &self.forced_model else { return Ok(written) };
-        let forced = self.named_model(name);
+        let forced = match &self.forced_model {
+            Some(Forced::Named(name)) => self.named_model(name),
+            Some(Forced::Given(model)) => model.clone(),
+            None => return Ok(written),
+        };
         let mistake =
-            |fault| Mistake { place: None, message: format!("the model `{name}`: {fault}") };
+            |fault| Mistake { place: None, message: format!("the model `{forced}`: {fault}") };
         forced.check().map_err(mistake)?;
         Ok(forced.or(&written))
     }
@@ -61,6 +64,7 @@ impl TeamFile {
             .fold(model, Model::timeout);
         model = entry.retries.into_iter().fold(model, Model::retries);
         model = entry.price.into_iter().fold(model, Model::price);
+        model = entry.context_window.map(u64::from).into_iter().fold(model, Model::context_window);
         model = entry.max_concurrent.into_iter().fold(model, Model::max_concurrent);
         model = entry.requests_per_minute.into_iter().fold(model, Model::requests_per_minute);
         for (name, value) in entry.headers.iter().flatten() {
@@ -82,6 +86,17 @@ impl TeamFile {
         }
         model.check().map_err(|fault| entry.mistake(fault))?;
         Ok(model)
+    }
+
+    pub(super) fn budget(&self) -> Result<Budget, Mistake> {
+        let Some(entry) = &self.file.budget else { return Ok(Budget::new()) };
+        let mut budget = entry.cost.into_iter().fold(Budget::new(), Budget::cost);
+        budget = entry.model_calls.map(u64::from).into_iter().fold(budget, Budget::model_calls);
+        budget = entry.tool_calls.map(u64::from).into_iter().fold(budget, Budget::tool_calls);
+        budget = entry.tokens.map(u64::from).into_iter().fold(budget, Budget::tokens);
+        budget =
+            entry.seconds.as_ref().map(seconds).transpose()?.into_iter().fold(budget, Budget::time);
+        budget.check().map(|()| budget).map_err(|fault| entry.mistake(fault))
     }
 
     /// The settings, and their model as it is written, laid over the wider one.
@@ -129,5 +144,5 @@ impl TeamFile {
 
 pub(super) fn seconds(value: &At<f64>) -> Result<Duration, Mistake> {
     let duration = Duration::try_from_secs_f64(**value).ok().filter(|duration| !duration.is_zero());
-    duration.ok_or_else(|| value.mistake("`timeout` must be a number of seconds above 0"))
+    duration.ok_or_else(|| value.mistake("this must be a number of seconds above 0"))
 }

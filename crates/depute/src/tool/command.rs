@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin};
 
-use crate::{Arguments, CallId, Content, Media};
+use crate::{Arguments, CallId, Content, Media, digest};
 
 const MAX_OUTPUT: usize = 16 << 20;
 const KEPT_OF_ERRORS: usize = 16 << 10;
@@ -82,6 +82,17 @@ impl Command {
     pub fn pass_env(mut self, name: impl Into<String>) -> Self {
         self.passed.push(name.into());
         self
+    }
+
+    /// Names it in a log. An argument might be a key, so those are given as a digest.
+    pub(super) fn label(&self) -> String {
+        let program = self.program.display();
+        match self.arguments.join(OsStr::new("\0")) {
+            arguments if arguments.is_empty() => format!("`{program}`"),
+            arguments => {
+                format!("`{program}` with the arguments {}", digest(arguments.as_encoded_bytes()))
+            }
+        }
     }
 
     /// The program's full path.

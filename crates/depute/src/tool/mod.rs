@@ -117,13 +117,14 @@ impl Tool {
 
     /// A tool that runs a program.
     pub fn command(name: &str, schema: impl Into<Schema>, command: Command) -> Self {
-        let command = Arc::new(command);
+        let (label, command) = (command.label(), Arc::new(command));
         let handler = move |arguments: &Arguments, context: Context| {
             let (command, arguments) = (command.clone(), arguments.clone());
             async move { to_result(command.run(&arguments, context.call).await) }.boxed()
         };
-        Self::declare(name, schema.into(), ToolKind::Function)
-            .change(|tool| tool.handler = Some(Arc::new(handler)))
+        Self::declare(name, schema.into(), ToolKind::Function).change(|tool| {
+            (tool.handler, tool.spec.command) = (Some(Arc::new(handler) as _), Some(label))
+        })
     }
 
     /// A tool that the caller runs: a call to it pauses the run until its result is supplied.
@@ -145,7 +146,15 @@ impl Tool {
     fn declare(name: &str, parameters: Schema, kind: ToolKind) -> Self {
         let (name, description, approval) = (name.into(), String::new(), Approval::Never);
         Self(Arc::new(Inner {
-            spec: ToolSpec { name, description, parameters, kind, approval, idempotent: false },
+            spec: ToolSpec {
+                name,
+                description,
+                parameters,
+                kind,
+                approval,
+                idempotent: false,
+                command: None,
+            },
             handler: None,
             rule: None,
             agent: None,

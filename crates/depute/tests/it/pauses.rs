@@ -2,7 +2,7 @@
 
 use depute::log::{Entry, Record};
 use depute::serde_json::Value;
-use depute::{Failure, Journal, MemoryJournal, Reason, RunId};
+use depute::{Change, Failure, Journal, MemoryJournal, Query, Reason, RunId, RunInfo};
 
 use crate::support::*;
 
@@ -63,28 +63,43 @@ both_ways! {
     }
 }
 
-/// A journal that is slow to load, and that cannot store the start of a tool while `is_full`.
+/// A journal that is slow to load, has one connection that tools may use too, and cannot store the
+/// start of a tool while `is_full`.
 #[derive(Clone, Default)]
 struct Troubled {
     inner: MemoryJournal,
+    connection: std::sync::Arc<tokio::sync::Mutex<()>>,
     is_full: bool,
 }
 
 #[depute::async_trait]
 impl Journal for Troubled {
-    async fn append(&self, run: RunId, position: usize, entries: &[Entry]) -> Result<(), Failure> {
+    async fn append(&self, change: Change<'_>) -> Result<(), Failure> {
+        let _connection = self.connection.lock().await;
         if self.is_full
-            && entries.iter().any(|entry| matches!(entry.record, Record::ToolStarted { .. }))
+            && change.entries.iter().any(|e| matches!(e.record, Record::ToolStarted { .. }))
         {
             return Err(Failure::new(ErrorKind::Journal, "the disk is full"));
         }
-        self.inner.append(run, position, entries).await
+        self.inner.append(change).await
+    }
+
+    fn release(&self, run: RunId, writer: u64) {
+        self.inner.release(run, writer);
     }
 
     async fn load(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
         let log = self.inner.load(run).await;
         tokio::task::yield_now().await;
         log
+    }
+
+    async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {
+        self.inner.runs(query).await
+    }
+
+    async fn delete(&self, runs: &[RunId]) -> Result<usize, Failure> {
+        self.inner.delete(runs).await
     }
 }
 
@@ -144,26 +159,10 @@ async fn a_refused_answer_leaves_the_session_alone() {
     );
 }
 
-/// A journal with one connection, which tools use too.
-#[derive(Clone, Default)]
-struct Pooled(MemoryJournal, std::sync::Arc<tokio::sync::Mutex<()>>);
-
-#[depute::async_trait]
-impl Journal for Pooled {
-    async fn append(&self, run: RunId, position: usize, entries: &[Entry]) -> Result<(), Failure> {
-        let _connection = self.1.lock().await;
-        self.0.append(run, position, entries).await
-    }
-
-    async fn load(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
-        self.0.load(run).await
-    }
-}
-
 #[tokio::test(start_paused = true)]
 async fn tools_go_on_while_the_journal_waits_for_them() {
-    let (journal, pause) = (Pooled::default(), std::time::Duration::from_secs);
-    let pool = journal.1.clone();
+    let (journal, pause) = (Troubled::default(), std::time::Duration::from_secs);
+    let pool = journal.connection.clone();
     let query = Tool::new("query", json!({"type": "object"}), move |_: Value, _| {
         let pool = pool.clone();
         async move {

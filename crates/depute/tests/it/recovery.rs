@@ -7,7 +7,7 @@ use depute::log::{Entry, Record};
 use depute::serde_json::{self, Value};
 use depute::testing::ScriptedModel;
 use depute::{
-    CallId, Context, Hook, Journal, MemoryJournal, Message, Reason, Reply, Request, RunId,
+    CallId, Context, Hook, Journal, MemoryJournal, Message, Reason, Recording, Reply, Request,
     Settings, Stage,
 };
 
@@ -118,13 +118,13 @@ fn reply(seed: u64, request: &Request) -> Reply {
     })
 }
 
-async fn journal_of(id: RunId, entries: &[Entry]) -> MemoryJournal {
+async fn journal_of(entries: &[Entry]) -> Result<MemoryJournal, Error> {
     let stored: Vec<Entry> =
         serde_json::from_str(&serde_json::to_string(entries).unwrap()).unwrap();
     assert_eq!(stored, entries);
     let journal = MemoryJournal::new();
-    journal.append(id, 0, &stored).await.unwrap();
-    journal
+    Recording::new(stored)?.store(&journal).await?;
+    Ok(journal)
 }
 
 #[tokio::test]
@@ -152,7 +152,7 @@ async fn a_log_cut_at_any_event_goes_on_to_the_same_result() {
                     _ => {}
                 }
             }
-            let (world, journal) = (World::new(seed), journal_of(expected.id, &log[..cut]).await);
+            let (world, journal) = (World::new(seed), journal_of(&log[..cut]).await.unwrap());
             let way = if cut % 2 == 0 { Way::Whole } else { Way::Streamed };
             let (done, _) = world.finish(world.team.resume(&journal, expected.id), way).await;
 
@@ -176,6 +176,16 @@ async fn a_log_cut_at_any_event_goes_on_to_the_same_result() {
                 );
             }
             assert_eq!(ran.len(), tool_runs, "{place}");
+
+            let (offline, recording) =
+                (World::new(seed), Recording::load(&journal, done.id).await.unwrap());
+            let replayed = way.end(offline.team.replay(&recording)).await.and_then(Outcome::done);
+            assert_eq!(
+                replayed.map(|done| done.text).map_err(|e| e.to_string()),
+                Ok(done.text),
+                "{place}"
+            );
+            assert!(offline.model.requests().is_empty() && offline.ran.lock().unwrap().is_empty());
             cuts += 1;
         }
     }
@@ -195,12 +205,48 @@ async fn a_shuffled_or_newer_log_is_an_error_and_never_a_panic() {
         let mut damaged = log[..random.usize(2..log.len())].to_vec();
         let (from, to) = (random.usize(..log.len()), random.usize(..damaged.len()));
         damaged[to] = log[from].clone();
-        let ended = Way::Streamed.end(world.team.resume(&journal_of(id, &damaged).await, id)).await;
-        refused += usize::from(ended.is_err_and(|error| error.kind() == ErrorKind::Journal));
+        match journal_of(&damaged).await {
+            Ok(journal) => {
+                let recording = Recording::load(&journal, id).await.unwrap();
+                assert_eq!(&*recording.tree().agent, "top");
+                let _ = Way::Streamed.end(world.team.replay(&recording)).await;
+                let _ = Way::Streamed.end(world.team.fork(recording.at(random.usize(..9)))).await;
+                let _ = Way::Streamed.end(world.team.resume(&journal, id)).await;
+            }
+            Err(error) => refused += usize::from(error.kind() == ErrorKind::Journal),
+        }
     }
     assert!(refused > 150, "{refused}");
 
     let newer = serde_json::to_string(&log).unwrap().replacen(r#""format":1"#, r#""format":99"#, 1);
-    let journal = journal_of(id, &serde_json::from_str::<Vec<_>>(&newer).unwrap()).await;
-    assert_has(world.team.resume(&journal, id).await.unwrap_err(), &["format 99", "upgrade"]);
+    let refusal = Recording::new(serde_json::from_str(&newer).unwrap()).unwrap_err();
+    assert_has(refusal, &["format 99", "upgrade"]);
+}
+
+#[tokio::test]
+async fn a_fork_at_any_step_comes_to_the_same_result_and_runs_no_tool_again() {
+    let mut forks = 0;
+    for seed in 0..SEEDS {
+        let (world, journal) = (World::new(seed), MemoryJournal::new());
+        let (expected, _) = world.finish(world.team.run("Go").journal(&journal), Way::Whole).await;
+        let recording = Recording::load(&journal, expected.id).await.unwrap();
+        for step in 0.. {
+            let world = World::new(seed);
+            let done = match world.team.fork(recording.at(step)).journal(&journal).await {
+                Err(error) if error.to_string().contains("has no step") => break,
+                ended => ended.and_then(Outcome::done).unwrap(),
+            };
+            assert!(
+                done.text == expected.text && done.id != expected.id,
+                "seed {seed}, step {step}"
+            );
+
+            let fork = Recording::load(&journal, done.id).await.unwrap();
+            assert_eq!(world.team.replay(&fork).text().await.unwrap(), expected.text);
+            assert_eq!(world.team.fork(fork.at(step / 2)).text().await.unwrap(), expected.text);
+            assert!(world.ran.lock().unwrap().is_empty(), "seed {seed}, step {step}");
+            forks += 1;
+        }
+    }
+    assert!(forks > 500, "{forks}");
 }

@@ -73,6 +73,7 @@ pub(in crate::wire) struct ResponsesReader {
     /// How many calls the output held, with any repeats.
     finished_calls: usize,
     calls: Vec<ToolCall>,
+    commentary: String,
     layout: Layout,
 }
 
@@ -130,7 +131,8 @@ impl Reader for ResponsesReader {
                 }
             }
         }
-        Reply { calls: self.calls, native: self.layout.into_native(target), ..Reply::default() }
+        let native = self.layout.into_native(target);
+        Reply { calls: self.calls, commentary: self.commentary, native, ..Reply::default() }
     }
 }
 
@@ -232,6 +234,9 @@ impl ResponsesReader {
                 for part in parts {
                     part.text.map(|text| heard.text.push(text));
                     part.refusal.map(|words| heard.refusal.push(words));
+                }
+                if start == self.commentary.len() && optional(item.phase) == Some("commentary") {
+                    self.commentary += &heard.text.text[start..];
                 }
                 Some(Slot::Text(heard.text.text.len() - start, extras))
             }

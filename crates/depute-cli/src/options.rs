@@ -1,0 +1,200 @@
+//! Options that several commands share.
+
+use std::path::{Path, PathBuf};
+
+use clap::Args;
+use depute::serde_json::{self, Number};
+use depute::{
+    Budget, Error, Journal, Mode, Query, Recording, Run, SqliteJournal, StoredSession, TeamFile,
+    json,
+};
+
+use crate::mistake;
+
+const LATEST: &str = "latest";
+
+#[derive(Args)]
+pub(crate) struct TeamOptions {
+    /// The team file
+    file: PathBuf,
+    /// Run every agent on this model: PROVIDER:NAME, or `local`
+    #[arg(long)]
+    model: Option<String>,
+}
+
+impl TeamOptions {
+    pub(crate) fn open(&self) -> Result<TeamFile, Error> {
+        let file = TeamFile::open(&self.file)?.default_model("local");
+        #[cfg(feature = "local")]
+        let file = file.provider("local", depute_local::named);
+        Ok(self.model.iter().fold(file, |file, model| file.model(model)))
+    }
+}
+
+/// The team of a run that has been recorded.
+#[derive(Args)]
+pub(crate) struct RecordedTeam {
+    /// The team file, if not the one that the run started with
+    #[arg(long)]
+    file: Option<PathBuf>,
+    /// Run every agent on this model: PROVIDER:NAME, or `local`
+    #[arg(long)]
+    model: Option<String>,
+}
+
+impl RecordedTeam {
+    pub(crate) fn open(&self, recording: &Recording) -> Result<TeamFile, Error> {
+        let source = recording.source();
+        let file = match (&self.file, source) {
+            (Some(file), _) => file.clone(),
+            (None, Some(source)) if Path::new(&source.file).exists() => source.file.clone().into(),
+            (None, Some(source)) => {
+                return Err(mistake(format!(
+                    "the run's team file, {}, is gone; name it with --file",
+                    source.file
+                )));
+            }
+            (None, None) => {
+                return Err(mistake(
+                    "the run's team was written in code; use that program, or name a team file with --file",
+                ));
+            }
+        };
+        let model = self.model.clone().or_else(|| source?.model.clone());
+        TeamOptions { file, model }.open()
+    }
+
+    /// The option as it must be given again, if it was given.
+    pub(crate) fn words(&self) -> impl Iterator<Item = String> {
+        let file = self.file.iter().flat_map(|file| ["--file".into(), file.display().to_string()]);
+        file.chain(self.model.iter().flat_map(|model| ["--model".into(), model.clone()]))
+    }
+}
+
+#[derive(Args)]
+pub(crate) struct JournalOptions {
+    /// The journal [default: DEPUTE_DB, else depute/runs.db in your data folder]
+    #[arg(long, value_name = "PATH")]
+    db: Option<PathBuf>,
+}
+
+impl JournalOptions {
+    fn named(&self) -> Option<PathBuf> {
+        let named = self
+            .db
+            .clone()
+            .or_else(|| std::env::var_os("DEPUTE_DB").filter(|v| !v.is_empty()).map(Into::into))?;
+        Some(
+            named
+                .to_str()
+                .and_then(|url| url.strip_prefix("sqlite://"))
+                .map_or(named.clone(), Into::into),
+        )
+    }
+
+    /// Opens the journal, and makes it if there is none.
+    pub(crate) fn create(&self) -> Result<SqliteJournal, Error> {
+        let usual = || Some(dirs::data_local_dir()?.join("depute").join("runs.db"));
+        let path = self.named().or_else(usual);
+        SqliteJournal::open(
+            path.ok_or_else(|| mistake("there is no data folder; name a journal with --db"))?,
+        )
+    }
+
+    /// The same, but a name that is mistyped is not taken for an empty journal.
+    pub(crate) fn open(&self) -> Result<SqliteJournal, Error> {
+        match self.named().filter(|path| !path.exists() && !path.to_string_lossy().contains("://"))
+        {
+            Some(path) => Err(mistake(format!("there is no journal at {}", path.display()))),
+            None => self.create(),
+        }
+    }
+
+    /// A run in the journal, or an exported one by its path.
+    pub(crate) async fn recording(&self, run: &str) -> Result<Recording, Error> {
+        match run != LATEST && Path::new(run).is_file() {
+            true => Recording::open(run),
+            false => stored(&self.open()?, run).await,
+        }
+    }
+
+    /// The option as it must be given again, if it was given.
+    pub(crate) fn words(&self) -> impl Iterator<Item = String> {
+        self.db.iter().flat_map(|path| ["--db".into(), path.display().to_string()])
+    }
+}
+
+/// A run by its id, or the last to start.
+pub(crate) async fn stored(journal: &SqliteJournal, run: &str) -> Result<Recording, Error> {
+    let id = match run {
+        LATEST => journal.runs(&Query::new().limit(1)).await?.first().map(|run| run.id),
+        _ => run.parse().ok(),
+    };
+    let unknown = || mistake(format!("there is no run `{run}`; `depute runs` lists their ids"));
+    Recording::load(journal, id.ok_or_else(unknown)?).await
+}
+
+/// For any run that calls models.
+#[derive(Args)]
+pub(crate) struct RunOptions {
+    /// Ask models for whole replies instead of streams
+    #[arg(long)]
+    no_stream: bool,
+    /// Limit the whole team's model_calls, tool_calls, tokens, cost (US dollars) or seconds
+    #[arg(long, value_name = "KIND=LIMIT", value_delimiter = ',', value_parser = limit)]
+    budget: Vec<Budget>,
+    #[command(flatten)]
+    pub(crate) journal: JournalOptions,
+}
+
+impl RunOptions {
+    pub(crate) fn apply(&self, run: Run) -> Run {
+        let budget = self.budget.iter().copied().reduce(|earlier, later| later.or(earlier));
+        let run = budget.into_iter().fold(run, Run::budget);
+        if self.no_stream { run.whole_replies() } else { run }
+    }
+}
+
+fn limit(text: &str) -> Result<Budget, String> {
+    let (kind, limit) = text.split_once('=').ok_or("write KIND=LIMIT, such as cost=0.50")?;
+    let limit: Number =
+        limit.parse().map_err(|_| "the limit must be a plain number, such as 20 or 0.50")?;
+    serde_json::from_value(json!({kind.replace('-', "_"): limit}))
+        .map_err(|error| error.to_string())
+}
+
+/// For a run that starts from a prompt.
+#[derive(Args)]
+pub(crate) struct StartOptions {
+    /// Which of the lead's calls run: auto, disable, agent-only or tool-only
+    #[arg(long, default_value = "auto")]
+    mode: Mode,
+    /// Continue the conversation of this name, which the journal keeps
+    #[arg(long, value_name = "NAME")]
+    pub(crate) session: Option<String>,
+    /// Store nothing, so that the run cannot be resumed
+    #[arg(long, conflicts_with_all = ["session", "db"])]
+    no_journal: bool,
+    #[command(flatten)]
+    pub(crate) run: RunOptions,
+}
+
+impl StartOptions {
+    pub(crate) fn journal(&self) -> Result<Option<SqliteJournal>, Error> {
+        (!self.no_journal).then(|| self.run.journal.create()).transpose()
+    }
+
+    pub(crate) fn apply(&self, run: Run, journal: Option<&SqliteJournal>) -> Run {
+        let run = self.run.apply(run).mode(self.mode);
+        match (journal, &self.session) {
+            (Some(journal), Some(name)) => run.stored_session(&StoredSession::new(journal, name)),
+            (Some(journal), None) => run.journal(journal),
+            (None, _) => run,
+        }
+    }
+
+    /// The options that `depute resume` needs, unless the run is not stored.
+    pub(crate) fn words(&self) -> Option<Vec<String>> {
+        (!self.no_journal).then(|| self.run.journal.words().collect())
+    }
+}

@@ -1,0 +1,110 @@
+//! Keeping a frame's history within its model's context. The log keeps all that is replaced.
+
+use std::sync::Arc;
+
+use super::{Frame, wording};
+use crate::log::Record;
+use crate::{Content, FrameId, Message, Part};
+
+/// A rough rule for text whose tokens no provider has counted yet.
+pub(super) const BYTES_PER_TOKEN: usize = 4;
+/// What an image or a PDF counts as.
+const MEDIA_BYTES: usize = 1500 * BYTES_PER_TOKEN;
+/// A summary of less would save nothing.
+const LEAST_BYTES: usize = 2048;
+
+/// A summary that has been decided on.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Compaction {
+    pub(super) messages: usize,
+    pub(super) bytes: usize,
+}
+
+impl Frame {
+    /// Summarises all but the latest messages once three quarters of the context are full.
+    pub(super) fn compact_early(&self, frame: FrameId, window: u64) -> Option<Record> {
+        if self.tokens < window / 4 * 3 {
+            return None;
+        }
+        let (all, room) = (size(&self.history), (window as usize).saturating_mul(BYTES_PER_TOKEN));
+        // Where tools or the task fill the context, a summary on every turn would not help.
+        let record =
+            self.compact(frame, (all - all / 5).min(room / 8 * 5), LEAST_BYTES.max(room / 10));
+        // The model has yet to see the last message.
+        record.filter(
+            |r| matches!(r, Record::Compacting { messages, .. } if *messages < self.history.len()),
+        )
+    }
+
+    /// Summarises half as much as did not fit.
+    pub(super) fn compact_after_overflow(&self, frame: FrameId) -> Option<Record> {
+        let too_much = match self.compaction {
+            Some(Compaction { messages, bytes }) => bytes.min(size(&self.history[..messages])),
+            None => size(&self.history),
+        };
+        self.compact(frame, too_much / 2, LEAST_BYTES).filter(|_| too_much >= LEAST_BYTES)
+    }
+
+    /// Picks the oldest messages, up to `bytes` of them, but no fewer than would free `least`.
+    fn compact(&self, frame: FrameId, bytes: usize, least: usize) -> Option<Record> {
+        let (mut taken, mut freed, mut cut) = (0, 0, None);
+        for (index, message) in self.history.iter().enumerate() {
+            let length = size(std::slice::from_ref(message));
+            taken += length;
+            freed += if index < self.recap || self.is_task(message) { 0 } else { length };
+            if taken > bytes && cut.is_some() {
+                break;
+            }
+            if freed >= least && message.calls().is_empty() {
+                cut = Some(index + 1);
+            }
+        }
+        Some(Record::Compacting { frame, messages: cut?, bytes })
+    }
+
+    /// What the model is shown when it is asked for a summary.
+    pub fn to_summarise(&self) -> Vec<Message> {
+        let Compaction { messages, bytes } =
+            self.compaction.unwrap_or(Compaction { messages: 0, bytes: 0 });
+        vec![Message::user(wording::transcript(&self.history[..messages], bytes))]
+    }
+
+    /// Replaces the oldest messages. The frame's task stays, word for word.
+    pub(super) fn take_summary(&mut self, messages: usize, summary: &str) {
+        let (old, kept) = self.history.split_at(messages);
+        self.archived.extend_from_slice(old.get(self.inherited..).unwrap_or_default());
+        let mut history = Vec::from_iter(old.iter().find(|message| self.is_task(message)).cloned());
+        history.push(Message::user(wording::summary(summary)));
+        self.recap = history.len();
+        self.inherited = self.recap + self.inherited.saturating_sub(messages);
+        history.extend_from_slice(kept);
+        (self.tokens, self.history) = (tokens(&history), Arc::new(history));
+    }
+
+    fn is_task(&self, message: &Message) -> bool {
+        self.task.as_ref().is_some_and(|task| task.is(message))
+    }
+}
+
+/// Roughly how many tokens these are.
+pub(super) fn tokens(messages: &[Message]) -> u64 {
+    size(messages).div_ceil(BYTES_PER_TOKEN) as u64
+}
+
+fn size(messages: &[Message]) -> usize {
+    let of_content = |content: &Content| -> usize {
+        let of_part =
+            |part: &Part| if let Part::Text(text) = part { text.len() } else { MEDIA_BYTES };
+        content.parts().iter().map(of_part).sum()
+    };
+    let of_message = |message: &Message| match message {
+        Message::User(content) => of_content(content),
+        Message::Assistant(reply) => {
+            let calls = reply.calls.iter().map(|c| c.name.len() + c.arguments.as_str().len());
+            reply.text.len() + calls.sum::<usize>()
+        }
+        Message::Results(results) => results.iter().map(|r| of_content(&r.content)).sum(),
+        Message::Note(text) => text.len(),
+    };
+    messages.iter().map(of_message).sum()
+}

@@ -1,0 +1,152 @@
+//! What a journal knows of a run without reading its log.
+
+use std::str::FromStr;
+use std::sync::Arc;
+
+use depute_core::machine::Machine;
+use depute_core::suggest;
+use serde::{Deserialize, Serialize};
+
+use crate::log::{Entry, Record, Stop};
+use crate::{RunId, Usage};
+
+const PROMPT_CHARACTERS: usize = 200;
+
+/// One line in a list of runs.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RunInfo {
+    /// The run's id.
+    #[serde(rename = "run")]
+    pub id: RunId,
+    /// Where it stands.
+    pub status: Status,
+    /// The agent that was called.
+    pub agent: Arc<str>,
+    /// The start of its prompt.
+    pub prompt: Arc<str>,
+    /// The stored session that it belongs to.
+    pub session: Option<Arc<str>>,
+    /// When it started, in milliseconds since the Unix epoch.
+    pub started_at: u64,
+    /// When its log last grew.
+    pub updated_at: u64,
+    /// What the whole team has spent.
+    pub usage: Usage,
+}
+
+impl RunInfo {
+    /// Describes a run that is being driven, from its state and its log.
+    pub(crate) fn new(machine: &Machine, log: &[Entry]) -> Self {
+        let start = machine.start();
+
+        let beginning =
+            log.iter().rfind(|e| matches!(e.record, Record::Started(_) | Record::Forked(_)));
+        let mut info = Self {
+            id: start.run,
+            status: Status::Running,
+            agent: start.agent.clone(),
+            prompt: format!("{:.PROMPT_CHARACTERS$}", start.prompt()).into(),
+            session: start.session.clone(),
+            started_at: beginning.map_or(0, |entry| entry.at),
+            updated_at: 0,
+            usage: Usage::default(),
+        };
+        info.update(machine, log);
+        info
+    }
+
+    pub(crate) fn update(&mut self, machine: &Machine, latest: &[Entry]) {
+        self.status = match (machine.answer(), machine.stop()) {
+            (Some(_), _) => Status::Done,
+            (None, Some(Stop::Paused)) => Status::Paused,
+            (None, Some(Stop::Failed(_))) => Status::Failed,
+            (None, None) => Status::Running,
+        };
+        self.updated_at = latest.last().map_or(self.updated_at, |entry| entry.at);
+        self.usage = machine.usage();
+    }
+}
+
+/// Where a run stands. All but `Done` and `Running` can be resumed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    /// A live process is driving it.
+    Running,
+    /// Its process ended, or dropped it, before it did.
+    Interrupted,
+    /// Calls wait for answers.
+    Paused,
+    /// It failed, reached a limit or was cancelled.
+    Failed,
+    /// It has its answer.
+    Done,
+}
+
+impl Status {
+    const ALL: [Self; 5] =
+        [Self::Running, Self::Interrupted, Self::Paused, Self::Failed, Self::Done];
+
+    /// Its name in lower case.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Interrupted => "interrupted",
+            Self::Paused => "paused",
+            Self::Failed => "failed",
+            Self::Done => "done",
+        }
+    }
+}
+
+impl FromStr for Status {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::ALL.into_iter().find(|status| status.as_str() == text).ok_or_else(|| {
+            format!("unknown status `{text}`; {}", suggest(text, Self::ALL.map(Self::as_str)))
+        })
+    }
+}
+
+/// Which runs to list. The default is all.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[must_use]
+#[non_exhaustive]
+pub struct Query {
+    /// Only those with this status.
+    pub status: Option<Status>,
+    /// Only those of this stored session.
+    pub session: Option<String>,
+    /// At most this many.
+    pub limit: Option<usize>,
+}
+
+impl Query {
+    /// A query for all runs.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Only those with this status.
+    pub fn status(self, status: Status) -> Self {
+        Self { status: Some(status), ..self }
+    }
+
+    /// Only those of this stored session.
+    pub fn session(self, name: impl Into<String>) -> Self {
+        Self { session: Some(name.into()), ..self }
+    }
+
+    /// At most this many.
+    pub fn limit(self, runs: usize) -> Self {
+        Self { limit: Some(runs), ..self }
+    }
+
+    /// Whether a run has the status and the session that are asked for.
+    pub fn matches(&self, run: &RunInfo) -> bool {
+        self.status.is_none_or(|status| status == run.status)
+            && self.session.as_deref().is_none_or(|name| Some(name) == run.session.as_deref())
+    }
+}

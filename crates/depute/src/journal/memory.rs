@@ -1,0 +1,87 @@
+//! A journal that lasts no longer than its process.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use indexmap::IndexMap;
+
+use super::{Change, Journal, Query, RunInfo, Status, busy};
+use crate::log::Entry;
+use crate::{Failure, RunId, lock};
+
+/// A journal that lasts as long as any of its clones.
+#[derive(Clone, Debug, Default)]
+pub struct MemoryJournal(Arc<Mutex<IndexMap<RunId, Stored>>>);
+
+#[derive(Debug)]
+struct Stored {
+    info: RunInfo,
+    writer: u64,
+    log: Vec<Entry>,
+}
+
+impl Stored {
+    fn holder(&self) -> Option<u64> {
+        (self.info.status == Status::Running).then_some(self.writer)
+    }
+}
+
+impl MemoryJournal {
+    /// An empty journal.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    pub(crate) fn holding(info: RunInfo, log: Vec<Entry>) -> Self {
+        let (journal, run) = (Self::new(), info.id);
+        lock(&journal.0).insert(run, Stored { info, writer: 0, log });
+        journal.release(run, 0);
+        journal
+    }
+}
+
+#[async_trait]
+impl Journal for MemoryJournal {
+    async fn append(&self, change: Change<'_>) -> Result<(), Failure> {
+        let Change { run, writer, entries, .. } = change;
+        let mut runs = lock(&self.0);
+        let Some(stored) = runs.get_mut(&run.id) else {
+            change.check(0, None)?;
+            runs.insert(run.id, Stored { info: run.clone(), writer, log: entries.to_vec() });
+            return Ok(());
+        };
+        change.check(stored.log.len(), stored.holder())?;
+        (stored.info, stored.writer) = (run.clone(), writer);
+        stored.log.extend_from_slice(entries);
+        Ok(())
+    }
+
+    fn release(&self, run: RunId, writer: u64) {
+        if let Some(stored) = lock(&self.0).get_mut(&run).filter(|s| s.holder() == Some(writer)) {
+            stored.info.status = Status::Interrupted;
+        }
+    }
+
+    async fn load(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
+        Ok(lock(&self.0).get(&run).map(|stored| stored.log.clone()).unwrap_or_default())
+    }
+
+    async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {
+        let runs = lock(&self.0);
+        let found = runs.values().rev().map(|stored| &stored.info).filter(|run| query.matches(run));
+        Ok(found.take(query.limit.unwrap_or(usize::MAX)).cloned().collect())
+    }
+
+    async fn delete(&self, doomed: &[RunId]) -> Result<usize, Failure> {
+        let mut runs = lock(&self.0);
+        if let Some(run) =
+            doomed.iter().find(|run| runs.get(*run).and_then(Stored::holder).is_some())
+        {
+            return Err(busy(*run));
+        }
+        let (doomed, before) = (HashSet::<&RunId>::from_iter(doomed), runs.len());
+        runs.retain(|run, _| !doomed.contains(run));
+        Ok(before - runs.len())
+    }
+}

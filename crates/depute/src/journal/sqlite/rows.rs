@@ -1,0 +1,245 @@
+//! Runs and their entries, as rows.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rusqlite::{Connection, OptionalExtension, Row, params};
+use serde::Serialize;
+
+use super::{Fault, Place, messages};
+use crate::journal::{Query, RunInfo, Status, busy, check};
+use crate::log::{Entry, Record, Start};
+use crate::{Message, RunId};
+
+/// Entries as JSON. The messages that a run starts from are apart, so that they can be shared.
+#[derive(Default)]
+pub(super) struct Packed {
+    records: Vec<(i64, String)>,
+    earlier: Vec<String>,
+    input: Vec<String>,
+}
+
+impl Packed {
+    pub(super) fn new(entries: &[Entry]) -> Result<Self, Fault> {
+        let mut packed = Self::default();
+        for Entry { at, record } in entries {
+            let json = match record {
+                Record::Started(start) => {
+                    let mut start = Start::clone(start);
+                    let shared = start.messages.len().saturating_sub(1);
+                    packed.earlier = encode(start.earlier.drain(..))?;
+                    packed.input = encode(start.messages.drain(..shared))?;
+                    serde_json::to_string(&Record::Started(start.into()))?
+                }
+                _ => serde_json::to_string(record)?,
+            };
+            packed.records.push((at.cast_signed(), json));
+        }
+        Ok(packed)
+    }
+
+    pub(super) fn unpack(self) -> Result<Vec<Entry>, Fault> {
+        let entry = |(at, json): (i64, String)| {
+            Ok(Entry { at: at.cast_unsigned(), record: serde_json::from_str(&json)? })
+        };
+        let mut entries = self.records.into_iter().map(entry).collect::<Result<Vec<_>, Fault>>()?;
+        if let Some(Entry { record: Record::Started(start), .. }) = entries.first_mut() {
+            let start = Arc::make_mut(start);
+            start.earlier = decode(&self.earlier)?;
+            start.messages.splice(..0, decode(&self.input)?);
+        }
+        Ok(entries)
+    }
+}
+
+fn encode(messages: impl Iterator<Item = impl Serialize>) -> serde_json::Result<Vec<String>> {
+    messages.map(|message| serde_json::to_string(&message)).collect()
+}
+
+fn decode(messages: &[String]) -> serde_json::Result<Vec<Message>> {
+    messages.iter().map(|json| serde_json::from_str(json)).collect()
+}
+
+/// SQLite checks the shape of its pages, but not what they hold.
+pub(super) fn checksum(text: &str) -> i64 {
+    xxhash_rust::xxh3::xxh3_64(text.as_bytes()).cast_signed()
+}
+
+pub(super) fn verified(text: String, sum: i64) -> Result<String, Fault> {
+    match checksum(&text) == sum {
+        true => Ok(text),
+        false => Err(Fault::Damaged("a record does not match its checksum".into())),
+    }
+}
+
+pub(super) struct Addition {
+    pub(super) run: RunInfo,
+    pub(super) writer: u64,
+    pub(super) position: usize,
+    pub(super) packed: Packed,
+}
+
+/// What a run's row says about its log.
+struct Head {
+    number: i64,
+    length: usize,
+    /// The process and the writer, while it is running.
+    holder: Option<(String, i64)>,
+    earlier: Option<i64>,
+    input: Option<i64>,
+}
+
+pub(super) struct Rows<'a>(pub(super) &'a Connection, pub(super) &'a Place);
+
+impl Rows<'_> {
+    pub(super) fn append(&self, addition: &Addition, process: &str) -> Result<(), Fault> {
+        let Addition { run, writer, position, packed } = addition;
+        let head = self.head(run.id)?;
+        let (length, holder) = match &head {
+            Some(head) => (head.length, self.live_holder(head)?),
+            None => (0, None),
+        };
+        check(run.id, (*position, *writer), length, holder).map_err(Fault::Refused)?;
+        let (status, usage) = (run.status.as_str(), serde_json::to_string(&run.usage)?);
+        let (at, length) = (run.updated_at.cast_signed(), (position + packed.records.len()) as i64);
+        let writer = writer.cast_signed();
+        let number = match head {
+            Some(Head { number, .. }) => {
+                let mut update = self.0.prepare_cached(
+                    "UPDATE runs SET status = ?, updated_at = ?, usage = ?, length = ?, process = ?,
+                     writer = ? WHERE number = ?",
+                )?;
+                update.execute((status, at, usage, length, process, writer, number))?;
+                number
+            }
+            None => {
+                let earlier = messages::store(self.0, &packed.earlier)?;
+                let input = messages::store(self.0, &packed.input)?;
+                let mut insert = self.0.prepare_cached(
+                    "INSERT INTO runs (id, status, agent, prompt, session, started_at, updated_at,
+                     usage, length, process, writer, earlier, input)
+                     VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+                )?;
+                let (id, started_at) = (run.id.to_string(), run.started_at.cast_signed());
+                let RunInfo { agent, prompt, session, .. } = run;
+                insert.insert(params![
+                    id, status, agent, prompt, session, started_at, at, usage, length, process,
+                    writer, earlier, input
+                ])?
+            }
+        };
+        let mut insert = self.0.prepare_cached(
+            "INSERT INTO entries (run, position, at, checksum, record) VALUES (?, ?, ?, ?, ?)",
+        )?;
+        for (position, (at, record)) in (*position as i64..).zip(&packed.records) {
+            insert.execute((number, position, at, checksum(record), record))?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn release(&self, run: RunId, writer: u64) -> Result<(), Fault> {
+        let mut update = self.0.prepare_cached(
+            "UPDATE runs SET status = 'interrupted' WHERE id = ? AND writer = ? AND status = 'running'",
+        )?;
+        Ok(update.execute((run.to_string(), writer.cast_signed())).map(drop)?)
+    }
+
+    pub(super) fn load(&self, run: RunId, with_earlier: bool) -> Result<Packed, Fault> {
+        let Some(head) = self.head(run)? else { return Ok(Packed::default()) };
+        let mut select = self.0.prepare_cached(
+            "SELECT at, checksum, record FROM entries WHERE run = ? ORDER BY position",
+        )?;
+        let records = select.query_and_then([head.number], |row| {
+            Ok::<_, Fault>((row.get(0)?, verified(row.get(2)?, row.get(1)?)?))
+        })?;
+        let records = records.collect::<Result<Vec<_>, _>>()?;
+        if records.len() != head.length {
+            let (found, stored) = (records.len(), head.length);
+            return Err(Fault::Damaged(format!("run {run} has {found} of its {stored} records")));
+        }
+        let earlier = messages::load(self.0, head.earlier.filter(|_| with_earlier))?;
+        Ok(Packed { records, earlier, input: messages::load(self.0, head.input)? })
+    }
+
+    pub(super) fn list(&self, query: &Query) -> Result<Vec<RunInfo>, Fault> {
+        // The row of a run whose process has died still says that it is running.
+        let filter = match (&query.session, query.status) {
+            (Some(_), _) => "session = ?1",
+            (None, Some(Status::Interrupted)) => "status IN (?1, 'running')",
+            (None, Some(_)) => "status = ?1",
+            (None, None) => "?1 IS NULL",
+        };
+        let mut select = self.0.prepare_cached(&format!(
+            "SELECT id, status, agent, prompt, session, started_at, updated_at, usage, process
+             FROM runs WHERE {filter} ORDER BY number DESC"
+        ))?;
+        let (mut alive, key) =
+            (HashMap::new(), query.session.as_deref().or(query.status.map(Status::as_str)));
+        let runs = select.query_and_then([key], |row| self.info(row, &mut alive))?;
+        let runs = runs.filter(|run| run.as_ref().map_or(true, |run| query.matches(run)));
+        runs.take(query.limit.unwrap_or(usize::MAX)).collect()
+    }
+
+    fn info(&self, row: &Row, alive: &mut HashMap<String, bool>) -> Result<RunInfo, Fault> {
+        let mut status = row.get::<_, String>(1)?.parse().map_err(Fault::Damaged)?;
+        if status == Status::Running {
+            let process: String = row.get(8)?;
+            let is_alive = alive
+                .get(&process)
+                .copied()
+                .map_or_else(|| self.1.presence.is_alive(&process), Ok)?;
+            alive.insert(process, is_alive);
+            status = if is_alive { Status::Running } else { Status::Interrupted };
+        }
+        Ok(RunInfo {
+            id: serde_json::from_value(row.get::<_, String>(0)?.into())?,
+            status,
+            agent: row.get(2)?,
+            prompt: row.get(3)?,
+            session: row.get(4)?,
+            started_at: row.get::<_, i64>(5)?.cast_unsigned(),
+            updated_at: row.get::<_, i64>(6)?.cast_unsigned(),
+            usage: serde_json::from_str(&row.get::<_, String>(7)?)?,
+        })
+    }
+
+    /// Says how many runs it deleted.
+    pub(super) fn delete(&self, run: RunId) -> Result<usize, Fault> {
+        let Some(head) = self.head(run)? else { return Ok(0) };
+        if self.live_holder(&head)?.is_some() {
+            return Err(Fault::Refused(busy(run)));
+        }
+        self.0.prepare_cached("DELETE FROM entries WHERE run = ?")?.execute([head.number])?;
+        self.0.prepare_cached("DELETE FROM runs WHERE number = ?")?.execute([head.number])?;
+        [head.earlier, head.input]
+            .into_iter()
+            .try_for_each(|last| messages::forget(self.0, last))?;
+        Ok(1)
+    }
+
+    fn head(&self, run: RunId) -> Result<Option<Head>, Fault> {
+        let mut select = self.0.prepare_cached(
+            "SELECT number, length, status = 'running', process, writer, earlier, input
+             FROM runs WHERE id = ?",
+        )?;
+        let head = select.query_row([run.to_string()], |row| {
+            let (number, length, is_running, process, writer, earlier, input): (
+                _,
+                u32,
+                bool,
+                _,
+                _,
+                _,
+                _,
+            ) = row.try_into()?;
+            let holder = is_running.then_some((process, writer));
+            Ok(Head { number, length: length as usize, holder, earlier, input })
+        });
+        Ok(head.optional()?)
+    }
+
+    fn live_holder(&self, head: &Head) -> Result<Option<u64>, Fault> {
+        let Some((process, writer)) = &head.holder else { return Ok(None) };
+        Ok(self.1.presence.is_alive(process)?.then_some(writer.cast_unsigned()))
+    }
+}

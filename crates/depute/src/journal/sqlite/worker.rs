@@ -1,0 +1,111 @@
+//! The thread that owns the connection. All writes that wait when it comes round share one commit.
+
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use rusqlite::Connection;
+use tokio::sync::oneshot;
+
+use super::rows::{Addition, Rows};
+use super::{Fault, Place, file};
+use crate::{Failure, RunId, lock};
+
+/// Bounds how long other processes wait for one commit.
+const MOST_IN_A_BATCH: usize = 1024;
+
+type Work = dyn FnOnce(Result<&mut Connection, Failure>, &Place) + Send;
+type Reply = oneshot::Sender<Result<(), Failure>>;
+
+pub(super) enum Job {
+    Append(Box<Addition>, Reply),
+    Release(RunId, u64),
+    Other(Box<Work>),
+}
+
+/// Dropping it waits for the jobs in hand, and closes the connection.
+pub(super) struct Worker(Option<(mpsc::Sender<Job>, JoinHandle<()>)>);
+
+impl Worker {
+    pub(super) fn start(
+        place: Arc<Place>,
+        mut connection: Option<Connection>,
+    ) -> Result<Self, Failure> {
+        let ((sender, jobs), path) = (mpsc::channel(), place.path.clone());
+        let serve = move || {
+            while let Ok(first) = jobs.recv() {
+                let batch = [first].into_iter().chain(jobs.try_iter()).take(MOST_IN_A_BATCH);
+                work(batch, &mut connection, &place);
+            }
+        };
+        let thread = std::thread::Builder::new().name("depute-journal".into()).spawn(serve);
+        Ok(Self(Some((sender, thread.map_err(|error| Fault::from(error).about(&path))?))))
+    }
+
+    pub(super) fn submit(&self, job: Job) {
+        let _ = self.0.as_ref().map(|(sender, _)| sender.send(job));
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        if let Some((sender, thread)) = self.0.take() {
+            drop(sender);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn work(batch: impl Iterator<Item = Job>, connection: &mut Option<Connection>, place: &Place) {
+    let (mut appends, mut others) = (Vec::new(), Vec::new());
+    for job in batch {
+        match job {
+            Job::Append(addition, reply) => appends.push((addition, reply)),
+            Job::Release(run, writer) => lock(&place.releases).push((run, writer)),
+            Job::Other(work) => others.push(work),
+        }
+    }
+    if !appends.is_empty() || !lock(&place.releases).is_empty() {
+        let additions = appends.iter().map(|(addition, _)| &**addition);
+        let verdicts = connected(connection, place)
+            .and_then(|connection| commit(connection, place, additions))
+            .unwrap_or_else(|fault| vec![Err(fault.about(&place.path)); appends.len()]);
+        for ((_, reply), verdict) in appends.into_iter().zip(verdicts) {
+            let _ = reply.send(verdict);
+        }
+    }
+    for work in others {
+        work(connected(connection, place).map_err(|fault| fault.about(&place.path)), place);
+    }
+}
+
+fn connected<'a>(
+    slot: &'a mut Option<Connection>,
+    place: &Place,
+) -> Result<&'a mut Connection, Fault> {
+    let connection = slot.take().map_or_else(|| file::connect(place), Ok)?;
+    Ok(slot.insert(connection))
+}
+
+/// An addition that is refused has written nothing, so the others go on.
+fn commit<'a>(
+    connection: &mut Connection,
+    place: &Place,
+    additions: impl Iterator<Item = &'a Addition>,
+) -> Result<Vec<Result<(), Failure>>, Fault> {
+    let (process, releases) = (place.presence.name()?, lock(&place.releases).clone());
+    let transaction = file::begin(connection)?;
+    let rows = Rows(&transaction, place);
+    let release = || releases.iter().try_for_each(|(run, writer)| rows.release(*run, *writer));
+    // Before, for a writer that takes the run up; after, for one that left with a write in hand.
+    release()?;
+    let verdicts = additions.map(|addition| match rows.append(addition, &process) {
+        Ok(()) => Ok(Ok(())),
+        Err(Fault::Refused(failure)) => Ok(Err(failure)),
+        Err(fault) => Err(fault),
+    });
+    let verdicts = verdicts.collect::<Result<_, _>>()?;
+    release()?;
+    transaction.commit()?;
+    lock(&place.releases).clear();
+    Ok(verdicts)
+}

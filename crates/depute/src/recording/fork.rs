@@ -1,0 +1,125 @@
+//! A new run that begins as a copy of a recorded one.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::{Recording, is_step, load};
+use crate::log::{Entry, Forking, Precedent, Record, Source};
+use crate::{Content, Failure, Message, RunId, ToolResult, now};
+
+/// Where and how to branch a run. [`Agent::fork`](crate::Agent::fork) runs it.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Fork {
+    recording: Recording,
+    step: usize,
+    prompt: Option<Content>,
+    result: Option<ToolResult>,
+}
+
+impl Recording {
+    /// A branch that keeps the steps before this one and goes on anew. Steps are numbered from 1,
+    /// as in [`Recording::tree`].
+    pub fn at(&self, step: usize) -> Fork {
+        Fork { recording: self.clone(), step, prompt: None, result: None }
+    }
+}
+
+impl Fork {
+    /// Replaces the run's prompt.
+    pub fn prompt(self, prompt: impl Into<Content>) -> Self {
+        Self { prompt: Some(prompt.into()), ..self }
+    }
+
+    /// Makes this the result of the step, which must be a call.
+    pub fn result(self, result: impl Into<ToolResult>) -> Self {
+        Self { result: Some(result.into()), ..self }
+    }
+
+    /// The log with which the new run begins.
+    pub(crate) fn log(
+        &self,
+        run: RunId,
+        source: Option<Arc<Source>>,
+    ) -> Result<Vec<Entry>, Failure> {
+        let (original, step) = (self.recording.entries(), self.step);
+        let mut steps = (0..original.len()).filter(|place| is_step(&original[*place].record));
+        let count = steps.clone().count();
+        let mut cut = match step {
+            0 => original
+                .iter()
+                .take_while(|e| matches!(e.record, Record::Started(_) | Record::Budgeted(_)))
+                .count(),
+            _ => steps.nth(step - 1).ok_or_else(|| {
+                Failure::setup(format!("the run has no step {step}; its last is {count}"))
+            })?,
+        };
+        let mut log = original[..cut].to_vec();
+        log.pop_if(|entry| matches!(entry.record, Record::Clipped { .. }));
+        if let Some(result) = self.result.clone() {
+            let Some(Entry { at, record: Record::CallFinished { call, .. } }) = original.get(cut)
+            else {
+                return Err(Failure::setup(format!(
+                    "step {step} is not a tool call, so it has no result to replace"
+                )));
+            };
+            log.push(Entry { at: *at, record: Record::CallFinished { call: *call, result } });
+            cut += 1;
+        }
+        for Entry { record, .. } in &mut log {
+            record.call_mut().into_iter().for_each(|call| call.run = run);
+            let Record::Started(start) = record else { continue };
+            let start = Arc::make_mut(start);
+            (start.run, start.session, start.source) = (run, None, source.clone());
+            let prompt =
+                start.messages.iter_mut().rfind(|message| matches!(message, Message::User(_)));
+            match (self.prompt.clone(), prompt) {
+                (Some(new), Some(old)) if !new.is_blank() => *old = Message::user(new),
+                (Some(_), Some(_)) => return Err(Failure::setup("the prompt is empty")),
+                (Some(_), None) => return Err(Failure::setup("the run has no prompt to replace")),
+                (None, _) => {}
+            }
+        }
+        let forking = Forking {
+            from: self.recording.info().id,
+            step,
+            precedents: precedents(original, cut)?,
+        };
+        log.push(Entry { at: now(), record: Record::Forked(forking.into()) });
+        Ok(log)
+    }
+}
+
+/// The calls that may have taken effect, less those that had finished before the cut.
+fn precedents(log: &[Entry], cut: usize) -> Result<Vec<Precedent>, Failure> {
+    let mut machine = load(log.get(..1).unwrap_or_default())?;
+    let (mut found, mut places) = (Vec::new(), HashMap::new());
+    for (position, Entry { record, .. }) in log.iter().enumerate().skip(1) {
+        if let Some(call) = record.act().and_then(|call| machine.open_call(call)) {
+            places.entry(call.id).or_insert_with(|| {
+                found.push(Some(Precedent {
+                    tool: call.name().into(),
+                    arguments: call.arguments,
+                    result: None,
+                }));
+                found.len() - 1
+            });
+        }
+        match record {
+            Record::CallFinished { call, result } => {
+                if let Some(slot) = places.remove(call).map(|place| &mut found[place]) {
+                    let result = Some(result.clone());
+                    *slot =
+                        slot.take().filter(|_| position >= cut).map(|p| Precedent { result, ..p });
+                }
+            }
+            // A fork of a fork must not repeat the first original either.
+            Record::Forked(forking) if position >= cut => {
+                found.extend(forking.precedents.iter().cloned().map(Some));
+            }
+            _ => {}
+        }
+        machine.apply(record)?;
+    }
+    Ok(found.into_iter().flatten().collect())
+}

@@ -1,0 +1,193 @@
+//! One run's log, out of its journal: to read, export, replay or fork.
+
+mod fork;
+mod tree;
+
+use std::io::Write;
+use std::path::Path;
+use std::sync::Arc;
+
+use depute_core::machine::{Frame, Machine};
+pub use fork::Fork;
+use serde::Deserialize;
+use serde_json::value::RawValue;
+pub use tree::{Action, Step, Task};
+
+use crate::log::{Entry, FORMAT, Record, Source, Stop};
+use crate::{
+    AgentPath, Change, Error, ErrorKind, Failure, FrameId, Journal, RunId, RunInfo, Status,
+    Waiting, text_file,
+};
+
+/// The largest exported run that is read.
+const MAX_BYTES: u64 = 1 << 30;
+
+/// A copy of a run's whole log. Clones share it.
+#[derive(Clone)]
+pub struct Recording(Arc<Inner>);
+
+struct Inner {
+    log: Vec<Entry>,
+    info: RunInfo,
+    machine: Machine,
+}
+
+impl Recording {
+    /// Takes a log, if it is whole and in order.
+    pub fn new(log: Vec<Entry>) -> Result<Self, Error> {
+        let machine = load(&log)?;
+        let mut info = RunInfo::new(&machine, &log);
+        if info.status == Status::Running {
+            info.status = Status::Interrupted;
+        }
+        Ok(Self(Arc::new(Inner { log, info, machine })))
+    }
+
+    /// Reads a run from a journal.
+    pub async fn load(journal: &impl Journal, run: RunId) -> Result<Self, Error> {
+        match journal.load(run).await? {
+            log if log.is_empty() => Err(Error::setup(format!("the journal has no run {run}"))),
+            log => Self::new(log),
+        }
+    }
+
+    /// Reads a file that [`Recording::save`] or `depute export` wrote.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let read = text_file::read_up_to(path, MAX_BYTES).and_then(|text| parse(&text));
+        read.map_err(|fault| Error::setup(format!("{} {fault}", path.display())))
+    }
+
+    /// Writes it to a file that only its owner can read. A file that is there is replaced.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
+        let path = path.as_ref();
+        let write = || {
+            let mut file =
+                tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name(""))?;
+            file.write_all(self.to_json().as_bytes())?;
+            file.as_file().sync_all()?;
+            file.persist(path).map(drop).map_err(std::io::Error::from)
+        };
+        write().map_err(|error| {
+            Error::setup(format!("cannot write {}: {}", path.display(), error.kind()))
+        })
+    }
+
+    /// The text of that file: JSON, with one entry on each line.
+    pub fn to_json(&self) -> String {
+        let lines: Vec<_> =
+            self.0.log.iter().filter_map(|entry| serde_json::to_string(entry).ok()).collect();
+        format!("{{\"format\":{FORMAT},\"entries\":[\n{}\n]}}\n", lines.join(",\n"))
+    }
+
+    /// Copies it into a journal that does not have it, where it can be resumed.
+    pub async fn store(&self, journal: &impl Journal) -> Result<(), Error> {
+        Ok(journal
+            .append(Change { run: &self.0.info, writer: 0, position: 0, entries: &self.0.log })
+            .await?)
+    }
+
+    /// Its id, status, prompt and usage. A copy is never running.
+    pub fn info(&self) -> &RunInfo {
+        &self.0.info
+    }
+
+    /// The log itself.
+    pub fn entries(&self) -> &[Entry] {
+        &self.0.log
+    }
+
+    /// The team file that it was run from, if any.
+    pub fn source(&self) -> Option<&Source> {
+        self.0.machine.start().source.as_deref()
+    }
+
+    /// The text of the user's last message in its input.
+    pub fn prompt(&self) -> std::borrow::Cow<'_, str> {
+        self.0.machine.start().prompt()
+    }
+
+    /// The calls, at any depth, that wait for an answer.
+    pub fn waiting(&self) -> Vec<Waiting> {
+        let machine = &self.0.machine;
+        let waiting = machine
+            .waiting()
+            .map(|(call, reason)| Waiting::new(path(machine, call.id.frame), call, reason));
+        waiting.collect()
+    }
+
+    /// Its answer, if it has one.
+    pub fn answer(&self) -> Option<&str> {
+        self.0.machine.answer()
+    }
+
+    /// Whether a replay's error is only the way in which the recorded run itself stopped.
+    pub fn ends_in(&self, error: &Error) -> bool {
+        let own = self.failure().map_or(ErrorKind::Cancelled, |failure| failure.kind);
+        error.run_id().is_some() && error.kind() == own
+    }
+
+    /// Why it failed, if it did.
+    pub fn failure(&self) -> Option<&Failure> {
+        match self.0.machine.stop() {
+            Some(Stop::Failed(failure)) => Some(failure),
+            _ => None,
+        }
+    }
+}
+
+impl std::fmt::Debug for Recording {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("Recording").field(&self.0.info).finish()
+    }
+}
+
+fn parse(text: &str) -> Result<Recording, String> {
+    #[derive(Deserialize)]
+    struct File<'a> {
+        format: u32,
+        #[serde(borrow)]
+        entries: Vec<&'a RawValue>,
+    }
+    let not_ours = |error| format!("is not a whole exported run ({error}); export it again");
+    let File { format, entries } = serde_json::from_str(text).map_err(not_ours)?;
+    if format > FORMAT {
+        return Err(format!(
+            "has format {format}, and this version reads up to {FORMAT}; upgrade Depute"
+        ));
+    }
+    let log = entries.iter().enumerate().map(|(index, entry)| {
+        serde_json::from_str(entry.get())
+            .map_err(|error| format!("has a damaged entry, number {}: {error}", index + 1))
+    });
+    Recording::new(log.collect::<Result<_, _>>()?)
+        .map_err(|error| format!("cannot be used: {error}"))
+}
+
+fn path(machine: &Machine, frame: FrameId) -> AgentPath {
+    let Frame { parent, agent, .. } = machine.frame(frame);
+    AgentPath::new(parent.map(|call| path(machine, call.frame)).as_ref(), agent, frame)
+}
+
+pub(crate) fn load(log: &[Entry]) -> Result<Machine, Failure> {
+    Machine::load(log.iter().map(|entry| &entry.record))
+}
+
+/// Steps are what people count: the ends of model calls and of tool calls.
+pub(crate) fn is_step(record: &Record) -> bool {
+    matches!(
+        record,
+        Record::Replied { .. } | Record::ModelFailed { .. } | Record::CallFinished { .. }
+    )
+}
+
+/// For each entry, how many milliseconds the run had been driven by then.
+pub(crate) fn worked(log: &[Entry]) -> impl Iterator<Item = u64> {
+    log.iter().scan((0_u64, log.first().map_or(0, |first| first.at)), |(total, last), entry| {
+        if !matches!(entry.record, Record::Resumed | Record::Forked(_)) {
+            *total = total.saturating_add(entry.at.saturating_sub(*last));
+        }
+        *last = entry.at;
+        Some(*total)
+    })
+}

@@ -1,0 +1,175 @@
+//! The ways in which a driver comes by its run: anew, from a journal, or as a fork.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use depute_core::conversation;
+use depute_core::log::{Answer, Entry, FORMAT, Record, Start, Stop};
+use depute_core::machine::{Invocation, Machine};
+
+use super::driver::Driver;
+use super::{Options, new_run_id};
+use crate::recording::{load, worked};
+use crate::{
+    Agent, CallId, ContextMode, ErrorKind, Failure, Fork, FrameId, Input, Mode, Reason, RunId,
+    Schema, ToolKind, now,
+};
+
+impl Driver {
+    pub(super) async fn start(
+        agent: Agent,
+        options: Options,
+        input: Input,
+        mode: Mode,
+        output: Option<Schema>,
+    ) -> Result<Self, Failure> {
+        let Input { messages, instructions, context } = input;
+        conversation::check(&messages).map_err(Failure::setup)?;
+        if let Some(schema) = &output {
+            schema
+                .compile()
+                .map_err(|fault| Failure::setup(format!("the run's output is {fault}")))?;
+        }
+        let member = agent.member();
+        if member.context == ContextMode::Required && context.is_none() {
+            let fix = "give it a task with a non-empty context";
+            return Err(Failure::setup(format!("agent `{}` requires context; {fix}", member.name)));
+        }
+        let at = now();
+        let session = match (&options.stored_session, &options.journal) {
+            (Some(stored), Some(journal)) => Some(Box::pin(stored.recall(&**journal)).await?),
+            _ => options.session.clone(),
+        };
+        let mut handed_to = session.as_ref().map(|s| s.handed_to(&member.name)).unwrap_or_default();
+        handed_to.retain(|name| agent.team().contains_key(name));
+        let start = Arc::new(Start {
+            format: FORMAT,
+            run: new_run_id()?,
+            agent: member.name.clone(),
+            handed_to,
+            earlier: session.map(|session| session.messages()).unwrap_or_default(),
+            messages,
+            instructions,
+            context: context.filter(|_| member.context != ContextMode::None),
+            mode,
+            output,
+            session: options.stored_session.as_ref().map(|stored| stored.name.clone()),
+            source: agent.source(),
+        });
+        let log = vec![Entry { at, record: Record::Started(start.clone()) }];
+        let mut driver = Self::new(agent, options, Machine::new(start), &log, 0)?;
+        driver.unstored = log;
+        driver.log_budget()?;
+        Ok(driver)
+    }
+
+    pub(super) async fn resume(
+        agent: Agent,
+        options: Options,
+        id: RunId,
+        answers: Vec<(CallId, Answer)>,
+    ) -> Result<Self, Failure> {
+        let log = match &options.journal {
+            Some(journal) => journal.load(id).await?,
+            None => Vec::new(),
+        };
+        if log.is_empty() {
+            return Err(Failure::setup(format!("the journal has no run {id}")));
+        }
+        let mut driver = Self::take_up(agent, options, &log, log.len())?;
+        let waiting: HashMap<_, _> =
+            driver.machine.waiting().map(|held| (held.0.id, held)).collect();
+        let mut answered = HashSet::new();
+        for (id, answer) in &answers {
+            if !answered.insert(id) {
+                return Err(Failure::setup(format!("call {id} is answered twice")));
+            }
+            let (call, reason) = waiting.get(id).ok_or_else(|| {
+                let message =
+                    format!("call {id} is not waiting; it may have been answered already");
+                Failure::new(ErrorKind::Stale, message)
+            })?;
+            if *answer == Answer::Approve {
+                driver.check_approval(call, *reason)?;
+            }
+        }
+        let is_paused = driver.machine.stop() == Some(&Stop::Paused);
+        let has_news = !answers.is_empty() || driver.options.budget.is_some();
+        if driver.machine.answer().is_none() && (!is_paused || has_news) {
+            driver.commit(Record::Resumed)?;
+            driver.log_budget()?;
+        }
+        for (call, answer) in answers {
+            driver.commit(Record::Answered { call, answer })?;
+        }
+        Ok(driver)
+    }
+
+    pub(super) fn fork(agent: Agent, options: Options, fork: &Fork) -> Result<Self, Failure> {
+        let log = fork.log(new_run_id()?, agent.source())?;
+        let mut driver = Self::take_up(agent, options, &log, 0)?;
+        driver.unstored = log;
+        driver.log_budget()?;
+        Ok(driver)
+    }
+
+    /// Goes on from a log, if today's team has every agent that is at work in it.
+    fn take_up(
+        agent: Agent,
+        options: Options,
+        log: &[Entry],
+        stored: usize,
+    ) -> Result<Self, Failure> {
+        let mut driver = Self::new(agent, options, load(log)?, log, stored)?;
+        driver.has_acted = log.iter().any(|entry| entry.record.act().is_some());
+        let own = log.iter().rposition(|entry| matches!(entry.record, Record::Forked(_)));
+        driver.worked = worked(&log[own.unwrap_or(0)..]).last().unwrap_or(0);
+        for frame in (0..driver.machine.frames().len() as u32).map(FrameId) {
+            if !driver.machine.frame(frame).is_closed() {
+                driver.seat(frame).map_err(|failure| failure.within("the team has changed"))?;
+            }
+        }
+        Ok(driver)
+    }
+
+    fn log_budget(&mut self) -> Result<(), Failure> {
+        self.options.budget.take().map_or(Ok(()), |budget| self.commit(Record::Budgeted(budget)))
+    }
+
+    /// An approval is for the tool that the person was shown, reached in the same way.
+    fn check_approval(&mut self, call: &Invocation, reason: Reason) -> Result<(), Failure> {
+        let (id, name) = (call.id, call.name());
+        let changed = |what: String| {
+            Err(Failure::setup(format!(
+                "the team has changed since call {id} began to wait: {what}; \
+                 change it back, deny the call, or supply its result"
+            )))
+        };
+        let seat = self.seats.get(id.frame, &self.machine, &self.agent, &self.options)?;
+        if let Some(change) = self.machine.change_under(call, &seat.role) {
+            return changed(format!("tool `{name}` of agent `{}`: {change}", seat.member.name));
+        }
+        if reason == Reason::Caller && seat.tool(name)?.spec().kind == ToolKind::External {
+            return Err(Failure::setup(format!(
+                "`{name}` is run by the caller; supply the result of {id}"
+            )));
+        }
+        let mut frame = id.frame;
+        while let Some(parent) = self.machine.frame(frame).parent {
+            let below = self.machine.frame(frame);
+            let delegate = below.predecessors.first().unwrap_or(&below.agent).clone();
+            let above = self.seat(parent.frame)?;
+            let mut kinds = above.role.tools.specs().iter().map(|tool| &tool.kind);
+            if !kinds
+                .any(|kind| matches!(kind, ToolKind::Delegate { agent, .. } if *agent == delegate))
+            {
+                return changed(format!(
+                    "`{}` no longer delegates to `{delegate}`",
+                    above.member.name
+                ));
+            }
+            frame = parent.frame;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,307 @@
+//! Replaying a recording against today's team.
+//!
+//! For each record, the machine is stepped in that record's frame and what it would do is compared
+//! with what was done. Replies and results come from the recording, in the recorded order.
+
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
+
+use depute_core::log::{Briefing, Entry, Record, Stop};
+use depute_core::machine::{Effect, Step};
+use serde::Serialize;
+use serde_json::Value;
+use similar::TextDiff;
+
+use super::driver::Driver;
+use super::flight::Flight;
+use crate::recording::{is_step, load};
+use crate::{Arguments, CallId, ErrorKind, Event, Failure, FrameId, Stage, ToolResult};
+
+/// Something that an agent does. Only `what` is compared, so our own wording is free to change.
+struct Deed {
+    what: String,
+    detail: String,
+}
+
+impl Deed {
+    fn new(what: impl Into<String>) -> Self {
+        Self { what: what.into(), detail: String::new() }
+    }
+
+    fn asks(stage: Stage) -> Self {
+        Self::new(format!("asks the model, in the stage {}", json(stage)))
+    }
+
+    fn gives_up(failure: &Failure) -> Self {
+        Self {
+            detail: failure.message.clone(),
+            ..Self::new(format!("gives up with {}", json(failure.kind)))
+        }
+    }
+
+    fn text(&self) -> String {
+        format!("{}\n{}", self.what, self.detail).trim_end().to_owned() + "\n"
+    }
+}
+
+struct Replay<'a> {
+    driver: &'a mut Driver,
+    /// The number of the step in hand.
+    step: usize,
+    /// The effects that today's team has begun.
+    asking: HashMap<FrameId, Stage>,
+    running: HashSet<CallId>,
+    /// Calls that today's hooks have refused or answered.
+    turned_away: HashMap<CallId, ToolResult>,
+    /// What the recorded run made of its open calls.
+    arguments: HashMap<CallId, Arguments>,
+    clipped: HashMap<CallId, usize>,
+}
+
+impl Driver {
+    pub(super) async fn replay(&mut self, log: &[Entry]) -> Result<(), Failure> {
+        let (asking, running, turned_away, arguments, clipped) = Default::default();
+        let mut replay =
+            Replay { driver: self, step: 1, asking, running, turned_away, arguments, clipped };
+        for (position, Entry { record, .. }) in log.iter().enumerate().skip(1) {
+            let was_paused = replay.driver.machine.stop() == Some(&Stop::Paused);
+            match record {
+                // What was in flight then was lost, as it is when a log is loaded.
+                Record::Resumed if !was_paused => replay.start_over(&log[..=position])?,
+                Record::Forked(_) => replay.start_over(&log[..=position])?,
+                _ => replay.follow(record).await?,
+            }
+            replay.step += usize::from(is_step(record));
+            replay.driver.store(&mut Flight::new()).await?;
+        }
+        let unfinished =
+            Failure::new(ErrorKind::Cancelled, "the recording ends before the run does");
+        self.machine.conclusion().map_or(Ok(()), |_| Err(unfinished))
+    }
+}
+
+impl Replay<'_> {
+    fn start_over(&mut self, log: &[Entry]) -> Result<(), Failure> {
+        self.driver.machine = load(log)?;
+        (self.asking, self.running, self.turned_away) = Default::default();
+        Ok(())
+    }
+
+    async fn follow(&mut self, record: &Record) -> Result<(), Failure> {
+        match record {
+            Record::Budgeted(_) | Record::Screened { arguments: None, .. } => return Ok(()),
+            Record::Screened { call, arguments: Some(arguments), .. } => {
+                self.arguments.insert(*call, arguments.clone());
+                return Ok(());
+            }
+            Record::Clipped { call, bytes } => {
+                self.clipped.insert(*call, *bytes);
+                return Ok(());
+            }
+            Record::Briefed { frame, stage, briefing } => {
+                self.expect_request(*frame, Some(*stage)).await?;
+                let today = self.driver.briefing(*frame, *stage, briefing.tools.is_some())?;
+                return self.compare(*frame, &request(briefing), &request(&today));
+            }
+            Record::Replied { frame, stage, reply } => {
+                self.expect_request(*frame, Some(*stage)).await?;
+                self.asking.remove(frame);
+                if stage.speaks() && !reply.text.is_empty() {
+                    let agent = self.driver.seat(*frame)?.path.clone();
+                    self.driver.news.push(Event::TextDelta { agent, text: reply.text.clone() });
+                }
+                self.driver.commit(record.clone())?;
+                let calls = self.driver.machine.open_calls(*frame);
+                self.arguments.extend(calls.map(|(call, _)| (call.id, call.arguments)));
+                return Ok(());
+            }
+            Record::ModelFailed { frame, .. } => {
+                self.expect_request(*frame, None).await?;
+                self.asking.remove(frame);
+            }
+            Record::CallFinished { call, result } => {
+                self.expect_result(record, *call, result).await?
+            }
+            Record::Advanced { frame, .. }
+            | Record::Corrected { frame, .. }
+            | Record::Closed { frame, .. } => {
+                self.expect(*frame, &self.describe(record, true)).await?;
+            }
+            Record::Held { call, .. }
+            | Record::ToolStarted { call }
+            | Record::Delegated { call, .. }
+            | Record::HandedOff { call, .. }
+            | Record::Reused { call, .. } => {
+                self.expect(call.frame, &self.describe(record, true)).await?
+            }
+            Record::Stopped(Stop::Failed(failure)) if failure.kind.concerns_the_task() => {
+                self.expect(FrameId::ROOT, &Deed::gives_up(failure)).await?;
+            }
+            // These come from outside the team.
+            Record::Stopped(_)
+            | Record::Answered { .. }
+            | Record::Compacting { .. }
+            | Record::Resumed
+            | Record::Started(_)
+            | Record::Forked(_) => {}
+        }
+        self.driver.commit(record.clone())
+    }
+
+    async fn expect(&mut self, frame: FrameId, recorded: &Deed) -> Result<(), Failure> {
+        let today = self.next(frame, None).await?;
+        self.compare(frame, recorded, &today)
+    }
+
+    /// A failed call does not say which stage it was for, but the briefing before it does.
+    async fn expect_request(
+        &mut self,
+        frame: FrameId,
+        stage: Option<Stage>,
+    ) -> Result<(), Failure> {
+        let today = match self.asking.get(&frame) {
+            Some(stage) => Deed::asks(*stage),
+            None => self.next(frame, None).await?,
+        };
+        let stage = stage.or(self.asking.get(&frame).copied()).unwrap_or(Stage::Turn);
+        self.compare(frame, &Deed::asks(stage), &today)
+    }
+
+    async fn expect_result(
+        &mut self,
+        record: &Record,
+        call: CallId,
+        result: &ToolResult,
+    ) -> Result<(), Failure> {
+        if !self.has_begun(call) {
+            let today = self.next(call.frame, Some(call)).await?;
+            if !self.has_begun(call) {
+                self.compare(call.frame, &self.describe(record, true), &today)?;
+            }
+        }
+        self.running.remove(&call);
+        self.turned_away.remove(&call);
+        self.arguments.remove(&call);
+        let shown = |bytes: Option<usize>| {
+            Deed::new(bytes.map_or("shows the model all of a result".into(), |bytes| {
+                format!("shows the model {bytes} bytes of a result")
+            }))
+        };
+        let (recorded, today) = (self.clipped.remove(&call), self.driver.clip(call, result)?);
+        self.compare(call.frame, &shown(recorded), &shown(today))
+    }
+
+    fn has_begun(&self, call: CallId) -> bool {
+        self.running.contains(&call) || self.turned_away.contains_key(&call)
+    }
+
+    /// What today's team does next in a frame. It stops early once the `awaited` call has begun.
+    async fn next(&mut self, frame: FrameId, awaited: Option<CallId>) -> Result<Deed, Failure> {
+        while !awaited.is_some_and(|call| self.has_begun(call)) {
+            let Driver { seats, machine, agent, options, news, .. } = &mut *self.driver;
+            let seat = seats.get(frame, machine, agent, options).map_err(|failure| {
+                Failure::new(ErrorKind::Diverged, format!("step {} differs: {failure}", self.step))
+            })?;
+            match machine.step(frame, &seat.role) {
+                Step::Record(record) => return Ok(self.describe(&record, false)),
+                Step::Effect(Effect::Ask(stage)) => {
+                    self.asking.insert(frame, stage);
+                    news.push(Event::ModelCall { agent: seat.path.clone(), stage });
+                    return Ok(Deed::asks(stage));
+                }
+                Step::Effect(Effect::Run(call) | Effect::Review(call, _)) => {
+                    _ = self.running.insert(call.id)
+                }
+                Step::Effect(screen) => match self.driver.perform(frame, screen)?.await.record {
+                    Record::CallFinished { call, result } => {
+                        _ = self.turned_away.insert(call, result)
+                    }
+                    screened => self.driver.machine.apply(&screened)?,
+                },
+                Step::Idle => break,
+            }
+        }
+        let refused = self.turned_away.iter().find(|(call, _)| call.frame == frame);
+        Ok(match (self.driver.machine.halt(), refused) {
+            (Some(failure), _) => Deed::gives_up(failure),
+            (None, Some((call, result))) => {
+                self.describe(&Record::CallFinished { call: *call, result: result.clone() }, false)
+            }
+            (None, None) => Deed::new("waits"),
+        })
+    }
+
+    fn describe(&self, record: &Record, is_recorded: bool) -> Deed {
+        let call = |id: &CallId| {
+            let Some(call) = self.driver.machine.open_call(*id) else { return id.to_string() };
+            let arguments =
+                self.arguments.get(id).filter(|_| is_recorded).unwrap_or(&call.arguments);
+            format!("{} {}", call.name(), json(arguments))
+        };
+        match record {
+            Record::Advanced { stage, .. } => {
+                Deed::new(format!("goes on to the stage {}", json(stage)))
+            }
+            Record::Corrected { note, .. } => {
+                Deed { detail: note.to_string(), ..Deed::new("sends the reply back") }
+            }
+            Record::Held { call: id, reason, .. } => {
+                Deed::new(format!("holds {} for {}", call(id), json(reason)))
+            }
+            Record::ToolStarted { call: id } => Deed::new(format!("runs {}", call(id))),
+            Record::Reused { call: id, .. } => {
+                Deed::new(format!("reuses the result of {}", call(id)))
+            }
+            Record::Delegated { agent, task, context, history, .. } => Deed::new(format!(
+                "delegates to {agent}\ntask: {task}\ncontext: {}\nhistory: {}",
+                json(context),
+                json(history)
+            )),
+            Record::HandedOff { agent, .. } => Deed::new(format!("hands off to {agent}")),
+            Record::CallFinished { call: id, result } => Deed {
+                detail: result.content.to_string(),
+                ..Deed::new(format!("does not run {}", call(id)))
+            },
+            Record::Closed { answer: Ok(answer), .. } => Deed::new(format!("answers: {answer}")),
+            Record::Closed { answer: Err(failure), .. } => Deed::gives_up(failure),
+            other => Deed::new(json(other)),
+        }
+    }
+
+    fn compare(&mut self, frame: FrameId, recorded: &Deed, today: &Deed) -> Result<(), Failure> {
+        if recorded.what == today.what {
+            return Ok(());
+        }
+        let (recorded, today) = (recorded.text(), today.text());
+        let diff =
+            TextDiff::configure().timeout(Duration::from_secs(1)).diff_lines(&recorded, &today);
+        let diff = diff.unified_diff().header("recorded", "today").to_string();
+        let (step, agent) = (self.step, &self.driver.seat(frame)?.path);
+        let message = format!(
+            "step {step} differs from the recording, in agent `{agent}`\n{}",
+            diff.trim_end()
+        );
+        Err(Failure::new(ErrorKind::Diverged, message))
+    }
+}
+
+/// The model's name is left out: a test has no need of the model that made its recording.
+fn request(briefing: &Briefing) -> Deed {
+    let mut text = format!("system prompt:\n{}\n", briefing.system);
+    for tool in briefing.tools.iter().flatten() {
+        text +=
+            &format!("tool {}: {}\n{:#}\n", tool.name, tool.description, sorted(&tool.parameters));
+    }
+    Deed::new(format!("{text}parameters: {:#}", sorted(&briefing.parameters)))
+}
+
+fn json(value: impl Serialize) -> String {
+    sorted(value).to_string()
+}
+
+/// An exported run may have been reformatted.
+fn sorted(value: impl Serialize) -> Value {
+    let mut value = serde_json::to_value(value).unwrap_or_default();
+    value.sort_all_objects();
+    value
+}

@@ -1,0 +1,112 @@
+"""Journals whose storage is written in Python."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import os
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from . import _native
+from ._errors import Conflict
+from ._flight import Flight, Handler, Work
+from ._journal import Journal
+from ._values import Json
+
+
+class _Refused(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Change:
+    """New entries for a run's log."""
+
+    info: Json
+    """The run as it stands with these entries: `run` (its id), `status`, `session` and more. While
+    the status is `running`, the writer holds the run."""
+    writer: int
+    position: int
+    """How many entries the log must hold before these."""
+    entries: list[str]
+    """Each is JSON. Keep it as text, so that no number is rounded."""
+
+    def check(self, length: int, holder: int | None) -> None:
+        """Raise unless it may go into a log of this length, which a live writer may be holding."""
+        if length != self.position or holder not in (None, self.writer):
+            raise _Refused(length, holder)
+
+
+class CustomJournal(Journal, abc.ABC):
+    """A journal on storage of your own. Its five methods are called in order, on one thread."""
+
+    _clerk: tuple[int, _Clerk] | None = None
+
+    @abc.abstractmethod
+    def append_entries(self, change: Change) -> None:
+        """In one transaction: call `change.check`, then store the entries, info and writer."""
+
+    @abc.abstractmethod
+    def release_run(self, run_id: str, writer: int) -> None:
+        """If this writer holds the run, set the status in its info to `interrupted`."""
+
+    @abc.abstractmethod
+    def load_entries(self, run_id: str) -> list[str]:
+        """The run's entries in order; none if there is no such run."""
+
+    @abc.abstractmethod
+    def list_runs(self, status: str | None, session: str | None, limit: int | None) -> list[Json]:
+        """The info of the runs that fit, the latest to start first."""
+
+    @abc.abstractmethod
+    def delete_runs(self, run_ids: list[str]) -> int:
+        """Delete runs and say how many there were, or raise `Conflict` if one is running."""
+
+    def _native(self) -> _native.Journal:
+        if self._clerk is None or self._clerk[0] != os.getpid():
+            self._clerk = (os.getpid(), _Clerk(self))
+        return self._clerk[1].native
+
+
+class _Clerk(Handler):
+    def __init__(self, journal: CustomJournal) -> None:
+        self._journal = journal
+        self.native = _native.Journal.of_store(self._register(), _mailbox(os.getpid()))
+
+    def _work(self, question: Any, flight: Flight) -> Work:
+        method, arguments = question
+
+        def recover(error: Exception) -> Json:
+            if isinstance(error, _Refused):
+                return {"refused": error.args}
+            message = f"the journal's `{method}` raised {type(error).__name__}: {error}"
+            return {
+                "failed": ["busy", str(error)]
+                if isinstance(error, Conflict)
+                else ["journal", message]
+            }
+
+        given = [Change(*arguments)] if method == "append_entries" else arguments
+        reads = method not in ("append_entries", "release_run")
+        return Work(
+            lambda: getattr(self._journal, method)(*given),
+            lambda value: {"done": value if reads else None},
+            recover,
+        )
+
+
+@functools.cache
+def _mailbox(process: int) -> _native.Mailbox:
+    """The mailbox of this process's custom journals, with a thread that empties it."""
+    mailbox, flight = _native.Mailbox(), Flight(None, {}, None, uses_threads=False)
+
+    def serve() -> None:
+        while os.read(mailbox.fileno(), 1):
+            for _, letter in mailbox.take():
+                if isinstance(letter, _native.Question):
+                    flight.handle(letter)
+
+    threading.Thread(target=serve, name="depute-journal", daemon=True).start()
+    return mailbox
