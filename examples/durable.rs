@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use depute::testing::{ScriptedModel, assert_replays};
 use depute::{
-    Agent, Budget, Journal, Query, Recording, Reply, SqliteJournal, Status, StoredSession, json,
-    tool,
+    Agent, Budget, Journal, Query, Reason, Recording, Reply, SqliteJournal, Status, StoredSession,
+    json, tool,
 };
 
 /// Refund an order in full.
@@ -33,8 +33,10 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     // Days later, in another process.
     for run in runs.runs(&Query::new().status(Status::Paused)).await? {
-        let waiting = Recording::load(&runs, run.id).await?.waiting();
-        println!("{}", desk.resume(&runs, run.id).approve(&waiting[0].id).text().await?);
+        let call = &Recording::load(&runs, run.id).await?.waiting()[0];
+        if call.reason == Reason::Approval {
+            println!("{}", desk.resume(&runs, run.id).approve(&call.id).text().await?);
+        }
     }
 
     let id = runs.runs(&Query::new().limit(1)).await?[0].id;

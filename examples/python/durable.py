@@ -28,8 +28,8 @@ except Paused as pause:
 # Days later, in another process.
 runs = SqliteJournal("runs.db")
 for run in runs.runs(status="paused"):
-    waiting = runs.load(run.run_id).waiting
-    print(desk.resume(run.run_id, journal=runs, approve=[waiting[0].id]).result().text)
+    asked = [call.id for call in runs.load(run.run_id).waiting if call.reason == "approval"]
+    print(desk.resume(run.run_id, journal=runs, approve=asked).result().text)
 
 recording = runs.load(runs.runs(limit=1)[0].run_id)
 recording.save("refund.json")

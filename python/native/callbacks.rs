@@ -232,12 +232,17 @@ impl depute::Hook for Hook {
 pub(crate) struct Function {
     pub(crate) name: String,
     pub(crate) handler: u64,
+    pub(crate) is_free: bool,
 }
 
 #[async_trait]
 impl Provider for Function {
     fn name(&self) -> &str {
         &self.name
+    }
+
+    fn is_free(&self) -> bool {
+        self.is_free
     }
 
     async fn complete(&self, request: &Request, live: &mut Live) -> Result<Reply, Failure> {
@@ -259,6 +264,8 @@ impl Provider for Function {
             let piece: Said = ask(source, ()).await.map_err(garbled)?;
             live.text(&piece.text);
             said.extend(piece);
+            // Its event goes out before the next piece is asked for.
+            tokio::task::yield_now().await;
         }
         match said.failure.take() {
             Some((kind, message)) => {

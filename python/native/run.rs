@@ -288,11 +288,14 @@ async fn relay(run: Run, line: &Line) -> Option<Result<Outcome, Error>> {
     }
 }
 
+/// The run is cancelled once this is gone.
+type Cancel = Option<oneshot::Sender<()>>;
+
 /// A run in flight. Dropping it cancels the run.
 #[pyclass(frozen)]
 pub(crate) struct Job {
     process: u32,
-    link: Mutex<Option<(Option<oneshot::Sender<()>>, mpsc::Receiver<()>)>>,
+    link: Mutex<Option<(Cancel, mpsc::Receiver<()>)>>,
 }
 
 #[pymethods]

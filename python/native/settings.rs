@@ -15,6 +15,8 @@ struct ModelSpec {
     name: Option<String>,
     /// The Python function that replies, if there is one.
     handler: Option<u64>,
+    #[serde(default)]
+    is_free: bool,
     base_url: Option<String>,
     api_key: Option<String>,
     api_key_env: Option<String>,
@@ -40,7 +42,9 @@ impl Model {
         let spec: ModelSpec = read(spec)?;
         let name = spec.name.unwrap_or_default();
         let model = match (spec.handler, name.split_once(':').unwrap_or((&name, ""))) {
-            (Some(handler), _) => Model::from_provider(Function { name, handler }),
+            (Some(handler), _) => {
+                Model::from_provider(Function { name, handler, is_free: spec.is_free })
+            }
             (None, ("local", source)) => depute_local::named(source),
             (None, _) => Model::new(&name),
         };

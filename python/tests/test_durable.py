@@ -223,7 +223,7 @@ def test_a_stored_session_learns_how_a_paused_run_ended(server, desk, journal):
         (Budget(model_calls=2), Budget(model_calls=4), 2, [1, 2]),
         (Budget(tool_calls=1), Budget(tool_calls=3), 2, [1]),
         (Budget(tokens=1), Budget(tokens=10_000), 0, []),
-        (Budget(cost=0.0003), Budget(cost=1), 1, [1]),
+        (Budget(cost=0.0005), Budget(cost=1), 2, [1, 2]),
     ],
 )
 def test_a_run_stops_at_its_budget_until_it_gets_a_larger(
@@ -256,7 +256,6 @@ def test_a_time_budget_stops_a_model_that_hangs():
     assert raised(LimitReached, run).kind == "budget"
 
 
-@pytest.mark.xfail(strict=True, reason="a run's first call is estimated to cost nothing")
 def test_a_cost_budget_stops_a_first_call_that_does_not_fit(server, desk):
     agent = desk(Model(GPT, price={"input": 10, "output": 50}))
     # About 100,000 tokens, which cost a dollar.

@@ -1,8 +1,23 @@
 """Making agents, and getting them ready."""
 
+import functools
+import pickle
+
 import pytest
 
-from depute import Agent, Hook, Model, Paused, SetupError, Tool
+from depute import (
+    Agent,
+    Context,
+    Hook,
+    MemoryJournal,
+    Model,
+    Paused,
+    ProviderResponse,
+    SetupError,
+    Tool,
+    Usage,
+    tool,
+)
 from depute.testing import ScriptedModel, call
 
 TEAM = """
@@ -70,3 +85,58 @@ def test_a_hook_knows_the_stage():
     model = ScriptedModel(["Nothing to do.", "Done."])
     Agent(model, planning={"temperature": 0}, hooks=[Watch()]).run("Go")
     assert stages == ["planning", "final_response"]
+
+
+def test_a_wrapper_around_a_tool_keeps_its_approval():
+    @tool(approval=True, name="pay")
+    def refund(order: int, note: str = "") -> str:
+        """Refund an order."""
+
+    for wrapped in (
+        functools.wraps(refund)(lambda **k: refund(**k)),
+        functools.partial(refund, note=""),
+    ):
+        with pytest.raises(Paused):
+            Agent(ScriptedModel([call("pay", order=1)]), tools=[wrapped]).run("Go.")
+
+
+def test_a_guardrail_or_a_rule_that_would_do_nothing_is_refused():
+    def hook(**methods):
+        return type("Guard", (Hook,), methods)()
+
+    with pytest.raises(SetupError, match="before_tool_call would never.*`before_tool`"):
+        Agent("openai:m", hooks=[hook(before_tool_call=print, after_tool=print)])
+    with pytest.raises(SetupError, match="overrides none"):
+        Agent("openai:m", hooks=[hook(on_call=print)])
+    with pytest.raises(SetupError, match="returned True"):
+        Agent(ScriptedModel([]), hooks=[hook(before_model=lambda *_: True)]).run("Go.")
+    with pytest.raises(SetupError, match="one dict"):
+        tool(approval=lambda order: order > 10)(lambda order: "")
+
+
+def test_missing_deps_are_found_before_an_approval_is_used():
+    @tool(approval=True)
+    def refund(context: Context[str]) -> str:
+        return context.deps
+
+    model, journal = ScriptedModel([call("refund"), "Done."]), MemoryJournal()
+    desk = Agent(model, tools=[refund])
+    with pytest.raises(Paused) as pause:
+        desk.run("Go.", deps="ada", journal=journal)
+    answer = {"journal": journal, "approve": pause.value.waiting}
+    with pytest.raises(SetupError, match="`refund` needs the run's `deps`"):
+        desk.resume(pause.value.run_id, **answer)
+    with pytest.warns(RuntimeWarning, match="never sent"):
+        desk.resume(pause.value.run_id, deps="ada", **answer)
+    result = desk.resume(pause.value.run_id, deps="ada", **answer).result()
+    assert pickle.loads(pickle.dumps(result)).messages[2]["content"][0]["content"] == "ada"
+
+
+def test_an_own_model_costs_what_its_price_says_and_is_otherwise_unknown():
+    def cost(reply, **options):
+        model = Model.from_function(lambda _: reply, **options)
+        return Agent(model).prepare("Go.").result().usage.cost
+
+    counted = ProviderResponse("Hi.", usage=Usage(1_000_000, 0))
+    assert (cost("Hi."), cost(counted)) == (None, None)
+    assert cost(counted, price={"input": 2, "output": 8}) == 2

@@ -35,6 +35,9 @@ impl FrameId {
 ///
 /// It is unique across runs and stays the same when a call is run again after a crash, so it
 /// serves as an idempotency key.
+///
+/// A call that waits again after it has been approved does so as `RUN-FRAME-NUMBER.2`, then `.3`,
+/// so that an approval that is delivered twice cannot be taken for a new one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct CallId {
@@ -44,6 +47,23 @@ pub struct CallId {
     pub frame: FrameId,
     /// How many calls the frame had made before it.
     pub number: u32,
+    approvals: u32,
+}
+
+impl CallId {
+    /// The id of a call.
+    pub fn new(run: RunId, frame: FrameId, number: u32) -> Self {
+        Self { run, frame, number, approvals: 0 }
+    }
+
+    /// The call's own id, as its tool and its events have it.
+    pub fn call(self) -> Self {
+        self.after(0)
+    }
+
+    pub(crate) fn after(self, approvals: u32) -> Self {
+        Self { approvals, ..self }
+    }
 }
 
 /// Text that is not a run id or a call id.
@@ -77,7 +97,8 @@ impl FromStr for RunId {
 
 impl fmt::Display for CallId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}-{}-{}", self.run, self.frame.0, self.number)
+        write!(f, "{}-{}-{}", self.run, self.frame.0, self.number)?;
+        if self.approvals == 0 { Ok(()) } else { write!(f, ".{}", u64::from(self.approvals) + 1) }
     }
 }
 
@@ -86,10 +107,12 @@ impl FromStr for CallId {
 
     fn from_str(text: &str) -> Result<Self, InvalidId> {
         let parse = || {
-            let (run, rest) = text.split_once('-')?;
+            let (call, wait) = text.split_once('.').unwrap_or((text, "1"));
+            let approvals = wait.parse::<u32>().ok()?.checked_sub(1)?;
+            let (run, rest) = call.split_once('-')?;
             let (frame, number) = rest.split_once('-')?;
             let frame = FrameId(frame.parse().ok()?);
-            Some(Self { run: run.parse().ok()?, frame, number: number.parse().ok()? })
+            Some(Self { run: run.parse().ok()?, frame, number: number.parse().ok()?, approvals })
         };
         parse().ok_or_else(|| {
             InvalidId(format!("{text:?} is not a call id: expected RUN-FRAME-NUMBER"))

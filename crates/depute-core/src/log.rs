@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::spec::{History, Mode};
-pub use crate::terms::Terms;
+pub use crate::terms::{Program, Terms};
 use crate::{
     Arguments, Budget, CallId, Failure, FrameId, Message, Reply, RunId, Schema, Stage, ToolResult,
 };
@@ -57,7 +57,7 @@ pub enum Record {
     /// A waiting call got its answer.
     Answered { call: CallId, answer: Answer },
     /// A tool is about to start. This is stored before it does.
-    ToolStarted { call: CallId },
+    ToolStarted { call: CallId, idempotent: bool },
     /// A call opened the next frame.
     Delegated {
         call: CallId,
@@ -75,13 +75,24 @@ pub enum Record {
     /// A call has its result.
     CallFinished { call: CallId, result: ToolResult },
     /// A frame has its answer, or gave up. The root's answer ends the run.
-    Closed { frame: FrameId, answer: Result<String, Failure> },
+    Closed {
+        frame: FrameId,
+        #[serde(with = "Ending")]
+        answer: Result<String, Failure>,
+    },
     /// The run stopped, and can be resumed.
     Stopped(Stop),
     /// A driver took the run up again.
     Resumed,
     /// All records so far were copied from another run.
     Forked(Arc<Forking>),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Result", rename_all = "snake_case")]
+enum Ending<T, E> {
+    Ok(T),
+    Err(E),
 }
 
 impl Record {
@@ -91,7 +102,7 @@ impl Record {
             Self::Screened { call, .. }
             | Self::Held { call, .. }
             | Self::Answered { call, .. }
-            | Self::ToolStarted { call }
+            | Self::ToolStarted { call, .. }
             | Self::Delegated { call, .. }
             | Self::HandedOff { call, .. }
             | Self::Reused { call, .. }
@@ -104,7 +115,7 @@ impl Record {
     /// The call that may take effect from here on, if any.
     pub fn act(&self) -> Option<CallId> {
         match self {
-            Self::ToolStarted { call } | Self::Held { call, reason: Reason::Caller, .. } => {
+            Self::ToolStarted { call, .. } | Self::Held { call, reason: Reason::Caller, .. } => {
                 Some(*call)
             }
             _ => None,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use crate::log::Program;
 use crate::{Schema, Stage, suggest};
 
 /// A tool as the model and the machine see it.
@@ -24,8 +25,8 @@ pub struct ToolSpec {
     pub approval: Approval,
     /// Whether running a call twice is harmless.
     pub idempotent: bool,
-    /// Tells its command, if it runs one, from any other.
-    pub command: Option<String>,
+    /// The program that it runs, if any.
+    pub command: Option<Arc<Program>>,
 }
 
 /// Whether every provider accepts this as a tool's name.
@@ -145,6 +146,7 @@ impl FromStr for Mode {
 pub struct Toolbox {
     specs: Arc<[ToolSpec]>,
     places: HashMap<Arc<str>, usize>,
+    bytes: usize,
 }
 
 impl Toolbox {
@@ -152,7 +154,14 @@ impl Toolbox {
     pub fn new(specs: impl IntoIterator<Item = ToolSpec>) -> Self {
         let specs: Arc<[_]> = specs.into_iter().collect();
         let places = specs.iter().enumerate().map(|(i, spec)| (spec.name.clone(), i)).collect();
-        Self { specs, places }
+        let sizes =
+            specs.iter().map(|s| s.name.len() + s.description.len() + s.parameters.as_str().len());
+        Self { bytes: sizes.sum(), specs, places }
+    }
+
+    /// The size of their definitions.
+    pub fn bytes(&self) -> usize {
+        self.bytes
     }
 
     /// All the tools.
@@ -190,4 +199,17 @@ pub struct Role {
     pub compacts: bool,
     /// How many tokens fit in its models' context, if that is known.
     pub context_window: Option<u64>,
+    /// The size of its instructions and tools, which each request has beside its messages.
+    pub brief_bytes: usize,
+    /// The prices of its dearest model, if they are known.
+    pub rates: Option<Rates>,
+}
+
+/// US dollars a token.
+#[derive(Clone, Copy, Debug)]
+pub struct Rates {
+    /// For input.
+    pub input: f64,
+    /// For output.
+    pub output: f64,
 }

@@ -1,6 +1,8 @@
 //! What an approval is given for, so that it cannot be spent on something else.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,50 +15,88 @@ use crate::spec::{ToolKind, ToolSpec};
 /// written in two languages.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Terms {
-    action: String,
-    command: Option<String>,
-    /// Each parameter's types, and whether it is required.
-    parameters: BTreeMap<String, String>,
+    kind: Kind,
+    /// The program that it runs, if any.
+    pub command: Option<Arc<Program>>,
+    parameters: BTreeMap<String, Parameter>,
+}
+
+/// Tells one command from another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Program {
+    /// Its name, as it was given.
+    pub name: String,
+    /// A digest of its arguments, since one might be a key.
+    pub arguments: String,
+    /// The names of the further variables that it sees.
+    pub variables: BTreeSet<String>,
+    /// The folder in which it runs.
+    pub folder: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Kind {
+    Function,
+    External,
+    Delegate(Arc<str>),
+    Handoff(Arc<str>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+struct Parameter {
+    required: bool,
+    types: BTreeSet<String>,
 }
 
 impl Terms {
     pub(crate) fn of(tool: &ToolSpec) -> Self {
-        let action = match &tool.kind {
-            ToolKind::Function => "run by the team".into(),
-            ToolKind::External => "run by the caller".into(),
-            ToolKind::Delegate { agent, .. } => format!("a delegation to `{agent}`"),
-            ToolKind::Handoff { agent } => format!("a handoff to `{agent}`"),
+        let kind = match &tool.kind {
+            ToolKind::Function => Kind::Function,
+            ToolKind::External => Kind::External,
+            ToolKind::Delegate { agent, .. } => Kind::Delegate(agent.clone()),
+            ToolKind::Handoff { agent } => Kind::Handoff(agent.clone()),
         };
         let schema = tool.parameters.value();
         let required = schema["required"].as_array().map_or(&[][..], Vec::as_slice);
         let parameters = schema["properties"].as_object().into_iter().flatten();
         let parameters = parameters.map(|(name, schema)| {
-            let need = if required.iter().any(|r| r == name) { "required" } else { "optional" };
-            (name.clone(), format!("{need} {}", types(schema)))
+            (
+                name.clone(),
+                Parameter { required: required.iter().any(|r| r == name), types: types(schema) },
+            )
         });
-        Self { action, command: tool.command.clone(), parameters: parameters.collect() }
+        Self { kind, command: tool.command.clone(), parameters: parameters.collect() }
     }
 
-    /// How today's tool differs, if it does.
+    /// How today's tool differs, if it does. A command may have moved to another folder.
     pub(crate) fn change(&self, tool: &ToolSpec) -> Option<String> {
         let (old, new) = (self, Self::of(tool));
-        if old.action != new.action {
-            return Some(format!("it was {} and is now {}", old.action, new.action));
+        if old.kind != new.kind {
+            return Some(format!("it was {} and is now {}", old.kind, new.kind));
         }
-        if let Some((old, new)) =
-            old.command.as_ref().zip(new.command.as_ref()).filter(|(a, b)| a != b)
-        {
-            return Some(format!("its command was {old} and is now {new}"));
+        match old.command.as_ref().zip(new.command.as_ref()) {
+            Some((old, new)) if old.name != new.name => {
+                Some(format!("its command was `{}` and is now `{}`", old.name, new.name))
+            }
+            Some((old, new)) if old.arguments != new.arguments => {
+                Some(format!("its command, `{}`, has other arguments", new.name))
+            }
+            Some((old, new)) if old.variables != new.variables => Some(format!(
+                "its command's `env` was {:?} and is now {:?}",
+                old.variables, new.variables
+            )),
+            _ => old.parameters.keys().chain(new.parameters.keys()).find_map(|name| {
+                let [old, new] = [old, &new].map(|terms| terms.parameters.get(name));
+                let [was, is] =
+                    [old, new].map(|form| form.map_or("absent".into(), Parameter::to_string));
+                (old != new).then(|| format!("its parameter `{name}` was {was} and is now {is}"))
+            }),
         }
-        old.parameters.keys().chain(new.parameters.keys()).find_map(|name| {
-            let [old, new] = [old, &new].map(|terms| terms.parameters.get(name));
-            let [was, is] = [old, new].map(|form| form.map_or("absent", String::as_str));
-            (old != new).then(|| format!("its parameter `{name}` was {was} and is now {is}"))
-        })
     }
 }
 
-fn types(schema: &Value) -> String {
+fn types(schema: &Value) -> BTreeSet<String> {
     let branches = ["anyOf", "oneOf"].into_iter().filter_map(|key| schema[key].as_array());
     let kinds = branches.flatten().chain([schema]).map(|branch| match branch.get("$ref") {
         Some(_) => vec!["object"],
@@ -65,6 +105,24 @@ fn types(schema: &Value) -> String {
             name => Vec::from_iter(name.as_str()),
         },
     });
-    let names: BTreeSet<_> = kinds.flatten().filter(|name| *name != "null").collect();
-    if names.is_empty() { "value".into() } else { Vec::from_iter(names).join(" or ") }
+    kinds.flatten().filter(|name| *name != "null").map(Into::into).collect()
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Function => f.write_str("run by the team"),
+            Self::External => f.write_str("run by the caller"),
+            Self::Delegate(agent) => write!(f, "a delegation to `{agent}`"),
+            Self::Handoff(agent) => write!(f, "a handoff to `{agent}`"),
+        }
+    }
+}
+
+impl fmt::Display for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let types = Vec::from_iter(self.types.iter().map(String::as_str)).join(" or ");
+        let need = if self.required { "required" } else { "optional" };
+        write!(f, "{need} {}", if types.is_empty() { "value" } else { &types })
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use depute_core::machine::Invocation;
+use depute_core::machine::{Invocation, Machine};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -120,7 +120,7 @@ impl Paused {
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct Waiting {
-    /// The id to answer.
+    /// The id to answer. [`CallId::call`] gives the idempotency key that the tool has.
     pub id: CallId,
     /// The agent that made the call.
     #[serde(flatten)]
@@ -137,8 +137,20 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    pub(crate) fn new(agent: AgentPath, call: Invocation, reason: Reason) -> Self {
+    pub(crate) fn new(
+        machine: &Machine,
+        agent: AgentPath,
+        call: Invocation,
+        reason: Reason,
+    ) -> Self {
         let (name, index) = (call.name().into(), call.index());
-        Self { id: call.id, agent, name, arguments: call.arguments, reason, index }
+        Self {
+            id: machine.approval_id(&call),
+            agent,
+            name,
+            arguments: call.arguments,
+            reason,
+            index,
+        }
     }
 }

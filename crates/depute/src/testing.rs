@@ -81,6 +81,10 @@ impl Provider for ScriptedModel {
         "scripted"
     }
 
+    fn is_free(&self) -> bool {
+        true
+    }
+
     async fn complete(&self, request: &Request, live: &mut Live) -> Result<Reply, Failure> {
         lock(&self.0.requests).push(request.clone());
         // A real model keeps a run waiting, which lets other runs and calls interleave.

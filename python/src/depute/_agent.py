@@ -13,14 +13,14 @@ from ._errors import SetupError
 from ._events import Summary
 from ._hooks import Attached, Observer
 from ._journal import Recording, StoredSession, as_journal, as_recording
-from ._member import INHERITED, Link, Member, Team
+from ._member import INHERITED, Link, Member, Team, needing_deps
 from ._model import NO_SETTINGS, Layer, Model, as_model, load_dotenv
 from ._options import AgentOptions, RunOptions, checked, take_layer
 from ._output import Check, Output
 from ._run import Run, Setting, answers
 from ._session import HistoryTurn
 from ._tool import Function, as_tool
-from ._values import Json, Media, Path, ProviderResponse, ToolCall
+from ._values import Json, Media, Path, ProviderResponse, ToolCall, Waiting
 
 if TYPE_CHECKING:
     from typing_extensions import Self, TypeVar, Unpack
@@ -132,7 +132,11 @@ class Agent(Member, Generic[T]):
         native = native if agent is None else native.teammate(agent)
         loaded: Agent[str] = Agent(name=native.name())
         loaded._loaded = Team(
-            native, (kept, model, models), {native.name(): None}, is_parallel=True
+            native,
+            (kept, model, models),
+            {native.name(): None},
+            is_parallel=True,
+            needs_deps=needing_deps(kept),
         )
         return loaded
 
@@ -279,7 +283,7 @@ class Agent(Member, Generic[T]):
         self,
         run_id: str,
         *,
-        approve: Iterable[str] = (),
+        approve: Iterable[str | Waiting] = (),
         deny: Mapping[str, str] | None = None,
         results: Mapping[str, Any] | None = None,
         **options: Unpack[RunOptions],
@@ -287,6 +291,9 @@ class Agent(Member, Generic[T]):
         """Prepare to continue a run from its `journal`. Give `deps`, hooks and overrides again."""
         if options.get("journal") is None and not isinstance(options.get("session"), StoredSession):
             raise SetupError("give the `journal` that the run was started with")
+        path = options.get("journal")
+        if isinstance(path, (str, os.PathLike)) and not os.path.exists(os.path.expanduser(path)):
+            raise SetupError(f"there is no journal at {os.path.abspath(path)}")
         return self._prepare({"run": run_id, **answers(approve, deny, results)}, options, [])
 
     def replay(self, recording: Recording | Path, **options: Unpack[RunOptions]) -> Run[T]:
@@ -329,6 +336,8 @@ class Agent(Member, Generic[T]):
         team, rest = self._team(), checked(options, RunOptions)
         if "context" in rest and not self._loaded and self._spec.get("context", "none") == "none":
             raise SetupError('this agent takes no context; make it with context="optional"')
+        if recording is None or "fork" in spec:
+            team.check_deps(rest.get("deps"))
         if "model" in rest:
             rest["settings"] = {**rest.get("settings", {}), "model": rest.pop("model")}
         layer, session = take_layer(rest), rest.pop("session", None)

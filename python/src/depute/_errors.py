@@ -28,7 +28,7 @@ class RunError(DeputeError):
     kind: str = ""
     """The engine's name for the cause, such as `rate_limit` or `turn_limit`."""
     run_id: str | None = None
-    usage: Usage = Usage()
+    usage: Usage = Usage(cost=0.0)
     status: int | None = None
     """The HTTP status, if a provider gave one."""
     text: str = ""
@@ -43,7 +43,7 @@ class RunError(DeputeError):
     def resume(
         self,
         *,
-        approve: Iterable[str] = (),
+        approve: Iterable[str | Waiting] = (),
         deny: Mapping[str, str] | None = None,
         results: Mapping[str, Any] | None = None,
         budget: Budget | None = None,

@@ -59,6 +59,12 @@ class Attached(Handler):
             for name in TOPICS
             if getattr(getattr(hook, name), "__func__", None) is not getattr(Hook, name)
         ]
+        for name in set(dir(hook)) - set(TOPICS):
+            if name.startswith(("before_", "after_")) and callable(getattr(hook, name)):
+                fix = _native.suggest(name, TOPICS)
+                raise SetupError(f"{type(hook).__name__}.{name} would never be called; {fix}")
+        if not topics:
+            raise SetupError(f"{type(hook).__name__} overrides none of {', '.join(TOPICS)}")
         self.native = _native.Hook(
             self._register(), topics, hook.lets_text_stream or "after_model" not in topics
         )
@@ -80,6 +86,9 @@ class Attached(Handler):
         as_answer = _encoding.reply if topic.endswith("model") else _encoding.result
 
         def finish(returned: object) -> Json:
+            if isinstance(returned, bool):
+                fix = "return None to go on, or raise `Refuse`"
+                raise SetupError(f"{type(self.hook).__name__}.{topic} returned {returned}; {fix}")
             # Returning the thing that was changed is natural, and is not an answer.
             is_answer = returned is not None and returned is not given[-1]
             changed = None if given[-1] == before else _change(given[-1], before)

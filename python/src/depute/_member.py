@@ -58,6 +58,15 @@ class Team:
     speakers: dict[str, Output | None] = field(default_factory=dict)
     """The lead and the agents that it can hand off to, with the form that carries over to each."""
 
+    needs_deps: str | None = None
+    """A tool that cannot do without the run's `deps`."""
+
+    def check_deps(self, deps: object) -> None:
+        if deps is None and self.needs_deps:
+            raise SetupError(
+                f"tool `{self.needs_deps}` needs the run's `deps`; give them, also to resume"
+            )
+
     def has_validators(self) -> bool:
         return any(output and output.has_validators for output in self.outputs.values())
 
@@ -176,4 +185,10 @@ class Member:
         )
         is_parallel = self._spec.get("parallel", 1) > 1 or any(team.is_parallel for team in below)
         kept = (self._model, self._layer, entries, hooks, below)
-        return Team(native, kept, outputs, is_parallel, speakers)
+        needy = needing_deps(entries) or next(filter(None, (t.needs_deps for t in below)), None)
+        return Team(native, kept, outputs, is_parallel, speakers, needy)
+
+
+def needing_deps(entries: Iterable[Entry]) -> str | None:
+    tools = (entry for entry in entries if isinstance(entry, Tool))
+    return next((t.name for t in tools if t._signature and t._signature.needs_deps), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any
@@ -11,6 +12,8 @@ from . import _encoding, _native
 from ._errors import IncompleteReply, ProviderError, SetupError
 from ._flight import Flight, Handler, Work
 from ._values import Json, ModelRequest
+
+SERVERLESS = ["price", "context_window", "retries", "max_concurrent", "requests_per_minute"]
 
 
 class Model:
@@ -64,32 +67,41 @@ class Model:
         )
 
     @staticmethod
-    def from_function(function: Callable[[ModelRequest], Any], name: str = "function") -> Model:
+    def from_function(
+        function: Callable[[ModelRequest], Any], name: str = "function", **options: Any
+    ) -> Model:
         """A model whose replies come from a plain or an async function of the request.
 
         It returns text, a `ToolCall`, a list of them, or a `ProviderResponse`. A generator yields
         any number of these, and its text is streamed. It fails by raising `ProviderError`.
+        `options` are those of `Model` that need no server, such as `price` or `retries`.
         """
-        return FunctionModel(function, name)
+        return FunctionModel(function, name, options)
 
     def __repr__(self) -> str:
         return f"Model({str(self._native)!r})"
 
 
 class FunctionModel(Model, Handler):
-    def __init__(self, function: Callable[[ModelRequest], Any], name: str) -> None:
+    _is_scripted = False
+
+    def __init__(self, function: Callable[[ModelRequest], Any], name: str, options: Json) -> None:
+        for key in options.keys() - SERVERLESS:
+            raise SetupError(f"unknown option `{key}`; {_native.suggest(key, SERVERLESS)}")
         self._function = function
-        self._native = _native.Model(
-            _encoding.encode({"name": name, "handler": self._register()}), []
-        )
+        spec = {**options, "name": name, "handler": self._register(), "is_free": self._is_scripted}
+        self._native = _native.Model(_encoding.encode(spec), [])
 
     def _work(self, question: Any, flight: Flight) -> Work:
         def finish(reply: object) -> Json:
             if isinstance(reply, (Iterator, AsyncIterator)):
                 return {"text": "", "calls": [], "more": Pieces(reply, flight).number}
+            if reply is None:
+                raise SetupError("a model's function returned None; return its reply")
             return _encoding.reply(reply)
 
-        return Work(lambda: self._function(ModelRequest(**question)), finish, _failure)
+        may_block = not (self._is_scripted or inspect.iscoroutinefunction(self._function))
+        return Work(lambda: self._function(ModelRequest(**question)), finish, _failure, may_block)
 
 
 class Pieces(Handler):
@@ -114,7 +126,7 @@ class Pieces(Handler):
         pieces = self._pieces
         if isinstance(pieces, AsyncIterator):
             return Work(lambda: await_piece(pieces), finish, _failure)
-        return Work(lambda: next(pieces, self), finish, _failure)
+        return Work(lambda: next(pieces, self), finish, _failure, may_block=True)
 
 
 def _failure(error: Exception) -> Json | None:

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import json
 import os
+import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -36,14 +37,17 @@ class Setting:
 
 
 def answers(
-    approve: Iterable[str],
+    approve: Iterable[str | Waiting],
     deny: Mapping[str, str] | None,
     results: Mapping[str, Any] | None,
     budget: Budget | None = None,
 ) -> Json:
     return {
         "budget": budget and vars(budget),
-        "approve": [approve] if isinstance(approve, str) else list(approve),
+        "approve": [
+            getattr(call, "id", call)
+            for call in ([approve] if isinstance(approve, (str, Waiting)) else approve)
+        ],
         "deny": deny,
         "results": {call: _encoding.result(value) for call, value in (results or {}).items()},
     }
@@ -72,6 +76,11 @@ class Run(Generic[T]):
         )
         self._is_used = self._is_cancelled = False
         self._job: _native.Job | None = None
+
+    def __del__(self) -> None:
+        if not self._is_used and any(map(self._spec.get, ("approve", "deny", "results"))):
+            message = "a run's answers were never sent; call its `result()`, or await it"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
 
     def cancel(self) -> None:
         """Stop it, from any thread or task. It raises a `RunError` of kind `cancelled`, which can
@@ -192,7 +201,9 @@ class Run(Generic[T]):
         by_agent = {name: Usage(**usage) for name, usage in last["usage_by_agent"].items()}
         output = read(text, agent) if read else text
         usage, errors = Usage(**last["usage"]), self._setting.tool_errors
-        last["result"] = Result(output, text, last["run"], agent, usage, by_agent, errors, stopped)
+        last["result"] = Result(
+            output, text, last["run"], agent, usage, by_agent, errors, stopped.messages
+        )
         return last
 
     def _error(self, stopped: _native.Stopped, last: Json) -> Exception:
@@ -200,7 +211,8 @@ class Run(Generic[T]):
         if kind == "setup":
             return SetupError(last["error"])
         waiting = list(map(Waiting._read, last.get("waiting", ())))
-        names = ", ".join(f"`{call.name}`" for call in waiting)
+        doubt = {"in_doubt": " (in doubt: it was interrupted, and may have taken effect)"}
+        names = ", ".join(f"`{call.name}`{doubt.get(call.reason, '')}" for call in waiting)
         error = of_kind(kind, last.get("error", f"the run waits for an answer to {names}"))
         error.run_id, error.usage, error._stopped = last["run"], Usage(**last["usage"]), stopped
         error.status, error.text = last.get("status"), last.get("partial_text", "")

@@ -31,6 +31,7 @@ class Signature:
         self._is_lenient = has_schema or self.doc.schema is not None
         self._reader = Reader()
         self._context: str | None = None
+        self.needs_deps = False
         self._hints: dict[str, Hint] = {}
 
         # What a partial has fixed, which may be a secret, is not the model's to see or change.
@@ -52,7 +53,7 @@ class Signature:
                 with contextlib.suppress(SetupError):
                     self._extra = self._reader.read(hint)
             elif _is_context(hint):
-                self._context = name
+                self._context, self.needs_deps = name, _needs_deps(hint)
             else:
                 if is_field(default):
                     hint, self._defaults[name] = Annotated[hint, default], default
@@ -123,6 +124,17 @@ def _is_context(hint: Any) -> bool:
     kind = typing.get_origin(hint) or hint
     is_wrapped = kind is Annotated or kind in UNIONS
     return any(map(_is_context, typing.get_args(hint))) if is_wrapped else kind is Context
+
+
+def _needs_deps(hint: Any) -> bool:
+    """Whether it is a `Context[X]` where X cannot be None."""
+    if typing.get_origin(hint) is not Context:
+        return False
+    (kind,) = typing.get_args(hint)
+    kinds = typing.get_args(kind) if typing.get_origin(kind) in UNIONS else [kind]
+    return not any(
+        k in (Any, object, None, type(None)) or isinstance(k, typing.TypeVar) for k in kinds
+    )
 
 
 def _partials(function: Any) -> Iterator[functools.partial[Any]]:

@@ -40,7 +40,12 @@ class Change:
 
 
 class CustomJournal(Journal, abc.ABC):
-    """A journal on storage of your own. Its five methods are called in order, on one thread."""
+    """A journal on storage of your own. Its five methods are called in order, on a thread of
+    Depute's, so open a connection there or let it cross threads.
+
+    A run whose process has died must stop counting as `running`. Tell by a lock that ends with the
+    connection, or call `release_run` for it when you know.
+    """
 
     _clerk: tuple[int, _Clerk] | None = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import json
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypedDict, Union, overload
@@ -24,7 +25,8 @@ class ToolOptions(TypedDict, total=False):
     """How a tool is run."""
 
     approval: Approval
-    """True makes each call wait for a person. A function of the arguments picks which do."""
+    """True makes each call wait for a person. A function of the arguments, as one dict, picks
+    which do."""
     idempotent: bool
     """Running a call twice is harmless, so one that was interrupted runs again."""
     timeout: float
@@ -67,6 +69,14 @@ class Tool(Handler):
         self.parameters = dict(parameters)
 
         number, approval = self._register(), options.get("approval", False)
+        if inspect.isfunction(approval):
+            for taken in inspect.signature(approval).parameters.keys() & self.parameters.get(
+                "properties", {}
+            ):
+                raise SetupError(
+                    f"tool `{name}`: an approval rule gets all arguments as one dict; "
+                    f'write `lambda arguments: arguments["{taken}"] ...`'
+                )
         spec = {
             **options,
             "name": name,
@@ -160,6 +170,10 @@ def make_tool(
         fix = "; list an agent in `delegates`" if hasattr(source, "list_tools") else ""
         raise SetupError(f"{source!r} is neither a function nor a Tool{fix}")
     described, parameters, is_named = None, None, name is not None
+    if not isinstance(source, Tool) and (inner := _tool_inside(source)):
+        # A decorator or a partial around a tool must not take away its approval.
+        options = {**inner._options, **options}
+        name, described = name or inner.name, inner._given[0]
     if isinstance(source, Tool):
         (described, parameters), options = source._given, {**source._options, **options}
         name, handler, is_named = (
@@ -184,6 +198,13 @@ def make_tool(
     if handler:
         functools.update_wrapper(made, handler, updated=())
     return made
+
+
+def _tool_inside(function: object) -> Tool | None:
+    while function is not None and not isinstance(function, Tool):
+        is_partial = isinstance(function, functools.partial)
+        function = getattr(function, "func" if is_partial else "__wrapped__", None)
+    return function
 
 
 def as_tool(source: Function) -> Tool:

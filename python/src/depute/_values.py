@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, Union
 
@@ -24,7 +25,7 @@ class Usage:
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
-    cost: float | None = 0.0
+    cost: float | None = None
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Budget:
     tokens: int | None = None
     cost: float | None = None
     seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("model_calls", "tool_calls", "tokens"):
+            if isinstance(limit := getattr(self, name), float) and limit.is_integer():
+                object.__setattr__(self, name, int(limit))
 
 
 @dataclass
@@ -95,6 +101,11 @@ class Waiting:
     arguments: Json
     reason: str
 
+    @property
+    def call_id(self) -> str:
+        """The idempotency key that its tool has. `id` differs once it has been approved before."""
+        return self.id.partition(".")[0]
+
     @staticmethod
     def _read(call: Json) -> Waiting:
         return Waiting(call["id"], call["agent"], call["name"], call["arguments"], call["reason"])
@@ -132,13 +143,16 @@ class Result(Generic[T]):
     usage_by_agent: Mapping[str, Usage]
     tool_errors: Mapping[str, Exception]
     """What tools raised along the way, by call id, with their tracebacks."""
-    _stopped: _native.Stopped = field(repr=False, compare=False)
+    _messages: Callable[[], str] = field(repr=False, compare=False)
 
     @property
     def messages(self) -> list[Json]:
         """The input, the lead's calls and their results, and the answer."""
-        messages: list[Json] = json.loads(self._stopped.messages())
+        messages: list[Json] = json.loads(self._messages())
         return messages
+
+    def __getstate__(self) -> Json:
+        return {**vars(self), "_messages": functools.partial(str, self._messages())}
 
 
 @dataclass(frozen=True)

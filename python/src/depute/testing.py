@@ -44,8 +44,10 @@ class ScriptedModel(FunctionModel):
     used them all.
     """
 
+    _is_scripted = True
+
     def __init__(self, replies: Iterable[Any]) -> None:
-        super().__init__(self._reply, "scripted")
+        super().__init__(self._reply, "scripted", {})
         self._replies = deque([replies] if isinstance(replies, str) else replies)
         self.requests: list[ModelRequest] = []
         """The requests so far."""

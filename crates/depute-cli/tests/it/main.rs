@@ -2,6 +2,7 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod commands;
+mod journal;
 #[cfg(feature = "local")]
 mod local;
 #[path = "../../../depute/tests/it/support/server.rs"]

@@ -68,7 +68,7 @@ impl Machine {
                     continue;
                 }
                 Status::Started => Move::Begin(Status::Running, Effect::Run(call())),
-                Status::Interrupted => self.recover(&call(), role)?,
+                Status::Interrupted => self.recover(&call(), slot, role)?,
                 Status::Reused(result) => finish(call().id, result.clone()),
                 Status::Delegated(child) => match self.frame(*child).report() {
                     Some(result) => review(call(), result, role),
@@ -160,7 +160,7 @@ impl Machine {
         tool: &ToolSpec,
     ) -> Result<Move, Failure> {
         Ok(match &tool.kind {
-            ToolKind::Function | ToolKind::External => self.start_tool(call.id)?,
+            ToolKind::Function | ToolKind::External => self.start_tool(call.id, tool)?,
             ToolKind::Handoff { agent } => match &batch.successor {
                 Some(first) => finish(call.id, wording::already_handed_off(first)),
                 None => Move::Log(Record::HandedOff { call: call.id, agent: agent.clone() }),
@@ -178,14 +178,17 @@ impl Machine {
         })
     }
 
-    fn start_tool(&self, call: CallId) -> Result<Move, Failure> {
-        self.spending.check_tool_call().map(|()| Move::Log(Record::ToolStarted { call }))
+    fn start_tool(&self, call: CallId, tool: &ToolSpec) -> Result<Move, Failure> {
+        self.spending.check_tool_call()?;
+        Ok(Move::Log(Record::ToolStarted { call, idempotent: tool.idempotent }))
     }
 
-    fn recover(&self, call: &Invocation, role: &Role) -> Result<Move, Failure> {
+    fn recover(&self, call: &Invocation, slot: &Slot, role: &Role) -> Result<Move, Failure> {
         match role.tools.get(call.name()) {
-            Some(tool) if tool.idempotent && tool.kind == ToolKind::Function => {
-                self.start_tool(call.id)
+            Some(tool)
+                if tool.idempotent && slot.was_idempotent && tool.kind == ToolKind::Function =>
+            {
+                self.start_tool(call.id, tool)
             }
             tool => Ok(hold(call.id, Reason::InDoubt, tool)),
         }
@@ -193,9 +196,8 @@ impl Machine {
 
     /// How a waiting call's tool has changed since the call began to wait, if it has.
     pub fn change_under(&self, call: &Invocation, role: &Role) -> Option<String> {
-        let slot = &self.frame(call.id.frame).batch()?.slots[call.index];
         match role.tools.get(call.name()) {
-            Some(tool) => change(slot.terms.as_deref(), call, tool),
+            Some(tool) => change(self.terms(call), call, tool),
             None => Some("the agent no longer has it".into()),
         }
     }

@@ -26,10 +26,9 @@ impl Frame {
         if self.tokens < window / 4 * 3 {
             return None;
         }
-        let (all, room) = (size(&self.history), (window as usize).saturating_mul(BYTES_PER_TOKEN));
+        let (all, room) = (size(&self.history), room(Some(window)));
         // Where tools or the task fill the context, a summary on every turn would not help.
-        let record =
-            self.compact(frame, (all - all / 5).min(room / 8 * 5), LEAST_BYTES.max(room / 10));
+        let record = self.compact(frame, (all - all / 5).min(room), LEAST_BYTES.max(room / 6));
         // The model has yet to see the last message.
         record.filter(
             |r| matches!(r, Record::Compacting { messages, .. } if *messages < self.history.len()),
@@ -37,12 +36,17 @@ impl Frame {
     }
 
     /// Summarises half as much as did not fit.
-    pub(super) fn compact_after_overflow(&self, frame: FrameId) -> Option<Record> {
+    pub(super) fn compact_after_overflow(
+        &self,
+        frame: FrameId,
+        window: Option<u64>,
+    ) -> Option<Record> {
         let too_much = match self.compaction {
             Some(Compaction { messages, bytes }) => bytes.min(size(&self.history[..messages])),
             None => size(&self.history),
         };
-        self.compact(frame, too_much / 2, LEAST_BYTES).filter(|_| too_much >= LEAST_BYTES)
+        self.compact(frame, (too_much / 2).min(room(window)), LEAST_BYTES)
+            .filter(|_| too_much >= LEAST_BYTES)
     }
 
     /// Picks the oldest messages, up to `bytes` of them, but no fewer than would free `least`.
@@ -78,12 +82,18 @@ impl Frame {
         self.recap = history.len();
         self.inherited = self.recap + self.inherited.saturating_sub(messages);
         history.extend_from_slice(kept);
-        (self.tokens, self.history) = (tokens(&history), Arc::new(history));
+        (self.tokens, self.is_counted) = (tokens(&history), false);
+        self.history = Arc::new(history);
     }
 
     fn is_task(&self, message: &Message) -> bool {
         self.task.as_ref().is_some_and(|task| task.is(message))
     }
+}
+
+/// How many bytes of messages fit in a context beside their summary.
+fn room(window: Option<u64>) -> usize {
+    window.map_or(usize::MAX, |tokens| (tokens as usize).saturating_mul(BYTES_PER_TOKEN) / 8 * 5)
 }
 
 /// Roughly how many tokens these are.

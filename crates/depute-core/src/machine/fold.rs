@@ -71,7 +71,8 @@ impl Machine {
                     (Stage::Summary, None) | (_, Some(_)) => return None,
                     (_, None) => asking.hear(*stage, reply),
                 }
-                self.charge(*frame, reply.usage, sent);
+                let said = tokens(&[Message::Assistant(reply.clone())]);
+                self.charge(*frame, reply.usage, sent.saturating_add(said));
             }
             Record::ModelFailed { frame, failure } => {
                 self.asking(*frame)?.phase = Phase::Failed(failure.clone());
@@ -115,14 +116,16 @@ impl Machine {
             Record::Answered { call, answer } => {
                 let slot = self.slot(*call)?;
                 let Status::Held(reason) = slot.status else { return None };
+                slot.approvals += u32::from(*answer == Answer::Approve);
                 slot.status = match answer {
                     Answer::Approve => Status::Approved(reason),
                     Answer::Deny(why) => Status::Returned(wording::denied(reason, why)),
                     Answer::Result(result) => Status::Returned(result.clone()),
                 };
             }
-            Record::ToolStarted { call } => {
-                self.slot(*call)?.status = Status::Started;
+            Record::ToolStarted { call, idempotent } => {
+                let slot = self.slot(*call)?;
+                (slot.status, slot.was_idempotent) = (Status::Started, *idempotent);
                 self.spending.tool_calls += 1;
                 self.note_deed(*call);
             }
@@ -181,6 +184,20 @@ impl Machine {
         for frame in self.frames.iter_mut().filter(|f| matches!(f.phase, Phase::Failed(_))) {
             frame.phase = Phase::Ask;
         }
+        // A rule that let a call through may have been tightened since.
+        self.reopen_calls(|status| matches!(status, Status::Screened | Status::Cleared));
+    }
+
+    /// Takes calls back to where the model had just asked for them.
+    fn reopen_calls(&mut self, is_chosen: fn(&Status) -> bool) {
+        for frame in &mut self.frames {
+            let Phase::Calls(Batch { slots, reply, .. }) = &mut frame.phase else { continue };
+            for (slot, call) in
+                slots.iter_mut().zip(&reply.calls).filter(|(s, _)| is_chosen(&s.status))
+            {
+                *slot = Slot::new(call);
+            }
+        }
     }
 
     /// A fork spends on its own account, and inherits no approval and no tool in flight.
@@ -189,15 +206,9 @@ impl Machine {
         self.spending.budget = std::mem::take(&mut self.spending).budget;
         let precedents = self.precedents.get_or_insert_default();
         forking.precedents.iter().for_each(|precedent| precedents.add(precedent));
-        for frame in &mut self.frames {
-            let Phase::Calls(Batch { slots, reply, .. }) = &mut frame.phase else { continue };
-            for (slot, call) in slots.iter_mut().zip(&reply.calls) {
-                use Status::*;
-                if matches!(slot.status, Screened | Held(_) | Approved(_) | Started | Interrupted) {
-                    *slot = Slot::new(call);
-                }
-            }
-        }
+        self.reopen_calls(|status| {
+            matches!(status, Status::Held(_) | Status::Approved(_) | Status::Started)
+        });
     }
 
     fn note_deed(&mut self, call: CallId) {
@@ -208,11 +219,10 @@ impl Machine {
         self.frames[call.frame.index()].deeds.extend(deed);
     }
 
-    /// `estimate` stands in for the tokens where the provider has counted none.
     fn charge(&mut self, frame: FrameId, usage: Usage, estimate: u64) {
         let frame = &mut self.frames[frame.index()];
-        let tokens = usage.counted().unwrap_or(estimate);
-        self.spending.settle(frame.agent.clone(), frame.reserved.take(), usage, tokens);
+
+        self.spending.settle(frame.agent.clone(), frame.reserved.take(), usage, estimate);
         self.ready.extend(self.spending.queued.drain(..));
     }
 
@@ -244,7 +254,7 @@ impl Machine {
 
     fn slot(&mut self, call: CallId) -> Option<&mut Slot> {
         let run = self.start.run;
-        let batch = self.batch(call.frame).filter(|_| call.run == run)?;
+        let batch = self.batch(call.frame).filter(|_| call.run == run && call == call.call())?;
         let index = batch.place(call)?;
         Some(&mut batch.slots[index]).filter(|slot| !matches!(slot.status, Status::Finished(_)))
     }
@@ -262,6 +272,7 @@ impl Frame {
             history: Arc::new(inherited),
             replies: 0,
             task: None,
+            is_counted: false,
             reserved: None,
             compaction: None,
             recap: 0,
@@ -317,7 +328,7 @@ impl Frame {
             self.add(&[Message::Assistant(reply.clone())]);
         }
         if reply.usage.input_tokens > 0 {
-            self.tokens = reply.usage.counted().unwrap_or(self.tokens);
+            (self.tokens, self.is_counted) = (reply.usage.counted().unwrap_or(self.tokens), true);
         }
         if !makes_calls {
             self.phase = Phase::Read(reply.clone());
@@ -367,7 +378,15 @@ impl Frame {
 impl Slot {
     fn new(call: &ToolCall) -> Self {
         let (arguments, status) = (call.arguments.clone(), Status::New);
-        Self { arguments, status, needs_approval: false, terms: None, shown: None }
+        Self {
+            arguments,
+            status,
+            needs_approval: false,
+            approvals: 0,
+            was_idempotent: false,
+            terms: None,
+            shown: None,
+        }
     }
 }
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 
 use compaction::Compaction;
 use precedents::Precedents;
-use spending::Spending;
+use spending::{Outlay, Spending};
 
 use crate::conversation::without_notes;
 use crate::log::{Reason, Record, Start, Stop, Terms};
@@ -65,8 +65,10 @@ pub struct Frame {
     task: Option<Message>,
     /// Roughly how many tokens its next request has.
     tokens: u64,
-    /// The tokens that are set aside for the model call in flight.
-    reserved: Option<u64>,
+    /// Whether that goes back to a provider's count, which covers the brief too.
+    is_counted: bool,
+    /// What is set aside for the model call in flight.
+    reserved: Option<Outlay>,
     compaction: Option<Compaction>,
     /// How many messages at the start of the history stand for older ones.
     recap: usize,
@@ -108,6 +110,9 @@ struct Slot {
     status: Status,
     /// The tool's rule has picked it.
     needs_approval: bool,
+    approvals: u32,
+    /// Its tool said, when it started, that running it twice is harmless.
+    was_idempotent: bool,
     /// Its tool, when it last began to wait.
     terms: Option<Arc<Terms>>,
     /// How many bytes of its result the model sees, if not all.
@@ -277,6 +282,17 @@ impl Machine {
         calls.filter_map(|(call, reason)| Some((call, reason?)))
     }
 
+    /// A waiting call's tool, as it stood when the call began to wait.
+    pub fn terms(&self, call: &Invocation) -> Option<&Terms> {
+        self.frame(call.id.frame).batch()?.slots[call.index].terms.as_deref()
+    }
+
+    /// The id by which an open call is approved now.
+    pub fn approval_id(&self, call: &Invocation) -> CallId {
+        let batch = self.frame(call.id.frame).batch();
+        call.id.after(batch.map_or(0, |batch| batch.slots[call.index].approvals))
+    }
+
     /// What this run has added to the conversation, its input included. Calls that are still open
     /// have no results.
     pub fn exchange(&self) -> Vec<Message> {
@@ -333,7 +349,7 @@ impl Batch {
 
     fn invocation(&self, run: RunId, frame: FrameId, index: usize) -> Invocation {
         Invocation {
-            id: CallId { run, frame, number: self.first + index as u32 },
+            id: CallId::new(run, frame, self.first + index as u32),
             arguments: self.slots[index].arguments.clone(),
             reply: self.reply.clone(),
             index,

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::spec::Rates;
 use crate::{Budget, ErrorKind, Failure, FrameId, Usage};
 
 #[derive(Debug, Default)]
@@ -10,13 +11,22 @@ pub(super) struct Spending {
     pub(super) budget: Budget,
     pub(super) by_agent: BTreeMap<Arc<str>, Usage>,
     pub(super) tool_calls: u64,
-    model_calls: u64,
-    /// With an estimate for each call whose provider gave no count.
-    tokens: u64,
-    calls_in_flight: u64,
-    reserved_tokens: u64,
-    /// Frames that wait to see what the calls in flight will cost.
+    /// The model calls that have ended. Tokens that no provider counted are estimated.
+    spent: Outlay,
+    output_tokens: f64,
+    /// The tokens of calls whose cost is unknown.
+    unpriced_tokens: f64,
+    /// The model calls in flight.
+    reserved: Outlay,
+    /// Frames that wait to see what those will cost.
     pub(super) queued: Vec<FrameId>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Outlay {
+    calls: u64,
+    tokens: f64,
+    cost: f64,
 }
 
 impl Spending {
@@ -26,69 +36,103 @@ impl Spending {
         total
     }
 
-    /// Sets aside what a request of this size is likely to take, and returns that in tokens. It
-    /// returns none if the calls in flight must end first.
-    pub(super) fn reserve(&mut self, size: u64) -> Result<Option<u64>, Failure> {
-        let likely = size.max(self.tokens / self.model_calls.max(1));
-        if let Err(failure) = self.check(likely) {
-            return if self.calls_in_flight == 0 { Err(failure) } else { Ok(None) };
+    /// Sets aside what a request of so many tokens is likely to take. It returns none if the calls
+    /// in flight must end first.
+    pub(super) fn reserve(
+        &mut self,
+        input: u64,
+        rates: Option<Rates>,
+    ) -> Result<Option<Outlay>, Failure> {
+        let calls = self.spent.calls.max(1) as f64;
+        let output = self.output_tokens / calls;
+        // A provider may count far more than the text suggests, which the calls so far would show.
+        let input = (input as f64).max(self.spent.tokens / calls - output);
+        let average = self.spent.cost / self.spent.tokens.max(1.0);
+        let rate = rates.unwrap_or(Rates { input: average, output: average });
+        let next = Outlay {
+            calls: 1,
+            tokens: input + output,
+            cost: input * rate.input + output * rate.output,
+        };
+        if let Err(failure) = self.check(next, rates) {
+            return if self.reserved.calls == 0 { Err(failure) } else { Ok(None) };
         }
-        self.calls_in_flight += 1;
-        self.reserved_tokens = self.reserved_tokens.saturating_add(likely);
-        Ok(Some(likely))
+        self.reserved.add(next);
+        Ok(Some(next))
     }
 
-    fn check(&self, likely: u64) -> Result<(), Failure> {
-        let Budget { model_calls, tokens, cost, .. } = self.budget;
-        if let Some(most) = model_calls.filter(|n| self.model_calls + self.calls_in_flight >= *n) {
-            return Err(spent(format!("the budget of {most} model call(s) is spent")));
+    fn check(&self, next: Outlay, rates: Option<Rates>) -> Result<(), Failure> {
+        let (Budget { model_calls, tokens, cost, .. }, Self { spent, reserved, .. }) =
+            (self.budget, self);
+        if let Some(most) = model_calls.filter(|most| spent.calls + reserved.calls >= *most) {
+            return Err(exhausted(format!("the budget of {most} model call(s) is spent")));
         }
-        let (used, coming) = (self.tokens, self.reserved_tokens.saturating_add(likely.max(1)));
-        if let Some(most) = tokens.filter(|most| used.saturating_add(coming) > *most) {
-            return Err(spent(format!(
-                "{used} tokens of a budget of {most} are spent, and the next call needs about {likely}"
+        if let Some(most) =
+            tokens.filter(|most| spent.tokens + reserved.tokens + next.tokens > *most as f64)
+        {
+            return Err(exhausted(format!(
+                "{:.0} tokens of a budget of {most} are spent, and the next call needs about {:.0}",
+                spent.tokens, next.tokens
             )));
         }
         let Some(most) = cost else { return Ok(()) };
-        let Some(paid) = self.total().cost else {
+        if self.unpriced_tokens > 0.0 && rates.is_none() {
             let message = "the budget limits the cost, and a model call's cost is unknown; \
-                give the model a `price` and start a new run";
+                give the model a `price` and resume the run";
             return Err(Failure::new(ErrorKind::Budget, message));
-        };
-        let next = paid / used.max(1) as f64 * coming as f64;
-        if paid >= most || paid + next > most {
-            return Err(spent(format!(
-                "${paid:.4} of a budget of ${most} is spent, and the next call needs about ${next:.4}"
+        }
+        let paid = spent.cost + self.unpriced_tokens * rates.map_or(0.0, |r| r.input.max(r.output));
+        if paid >= most || paid + reserved.cost + next.cost > most {
+            return Err(exhausted(format!(
+                "${paid:.4} of a budget of ${most} is spent, and the next call needs about ${:.4}",
+                next.cost
             )));
         }
         Ok(())
     }
 
     /// Replaces a reservation, of which a loaded log has none, by what the call came to.
+    /// `estimate` stands in for the tokens where the provider has counted none.
     pub(super) fn settle(
         &mut self,
         agent: Arc<str>,
-        reserved: Option<u64>,
+        reserved: Option<Outlay>,
         usage: Usage,
-        tokens: u64,
+        estimate: u64,
     ) {
-        if let Some(reserved) = reserved {
-            self.calls_in_flight -= 1;
-            self.reserved_tokens = self.reserved_tokens.saturating_sub(reserved);
+        if let Some(Outlay { tokens, cost, .. }) = reserved {
+            self.reserved.add(Outlay { calls: 0, tokens: -tokens, cost: -cost });
+            self.reserved.calls -= 1;
         }
-        self.model_calls += 1;
-        self.tokens = self.tokens.saturating_add(tokens);
+        if self.reserved.calls == 0 {
+            // Rounding leaves a trace.
+            self.reserved = Outlay::default();
+        }
+        let tokens = usage.counted().unwrap_or(estimate) as f64;
+        self.spent.add(Outlay { calls: 1, tokens, cost: usage.cost.unwrap_or(0.0) });
+        self.output_tokens += usage.output_tokens as f64;
+        self.unpriced_tokens += if usage.cost.is_none() { tokens } else { 0.0 };
         *self.by_agent.entry(agent).or_default() += usage;
     }
 
     pub(super) fn check_tool_call(&self) -> Result<(), Failure> {
         match self.budget.tool_calls.filter(|most| self.tool_calls >= *most) {
-            Some(most) => Err(spent(format!("the budget of {most} tool call(s) is spent"))),
+            Some(most) => Err(exhausted(format!("the budget of {most} tool call(s) is spent"))),
             None => Ok(()),
         }
     }
 }
 
-fn spent(what: String) -> Failure {
+impl Outlay {
+    fn add(&mut self, more: Self) {
+        *self = Self {
+            calls: self.calls + more.calls,
+            tokens: self.tokens + more.tokens,
+            cost: self.cost + more.cost,
+        };
+    }
+}
+
+fn exhausted(what: String) -> Failure {
     Failure::new(ErrorKind::Budget, what + "; resume the run with a larger budget")
 }

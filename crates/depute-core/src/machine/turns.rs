@@ -47,7 +47,8 @@ impl Frame {
         if let Some(record) = window.and_then(|window| self.compact_early(id, window)) {
             return Ok(Step::Record(record));
         }
-        self.reserved = spending.reserve(size)?;
+        let brief = if self.is_counted { 0 } else { role.brief_bytes / BYTES_PER_TOKEN };
+        self.reserved = spending.reserve(size.saturating_add(brief as u64), role.rates)?;
         if self.reserved.is_none() {
             spending.queued.push(id);
             return Ok(Step::Idle);
@@ -107,9 +108,9 @@ impl Frame {
             _ if failure.kind == ErrorKind::InvalidOutput && self.corrections < MAX_CORRECTIONS => {
                 Ok(Record::Corrected { frame, note: wording::rejected(failure) })
             }
-            _ if failure.kind == ErrorKind::ContextOverflow && role.compacts => {
-                self.compact_after_overflow(frame).ok_or_else(|| failure.clone())
-            }
+            _ if failure.kind == ErrorKind::ContextOverflow && role.compacts => self
+                .compact_after_overflow(frame, role.context_window)
+                .ok_or_else(|| failure.clone()),
             _ => Err(failure.clone()),
         }
     }

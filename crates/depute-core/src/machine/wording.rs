@@ -117,6 +117,7 @@ fn clip(text: &str, bytes: usize) -> Option<String> {
 
 /// Messages as plain text, so that a model reads about the calls and does not carry on with them.
 pub(super) fn transcript(messages: &[Message], bytes: usize) -> String {
+    const SHORTEST_LINE: usize = 300;
     let mut lines = Vec::new();
     for message in messages {
         match message {
@@ -132,9 +133,23 @@ pub(super) fn transcript(messages: &[Message], bytes: usize) -> String {
             })),
         }
     }
-    // The labels and line breaks come on top of the text.
-    let (text, room) = (lines.join("\n"), bytes.saturating_add(lines.len() * 10));
-    format!("<transcript>\n{}\n</transcript>", clip(&text, room).unwrap_or(text))
+    // The labels come on top of the text. Long lines give way, so that no call is left out.
+    let most = fair_share(&lines, bytes.saturating_add(lines.len() * 10)).max(SHORTEST_LINE);
+    let lines: Vec<_> = lines.into_iter().map(|line| clip(&line, most).unwrap_or(line)).collect();
+    format!("<transcript>\n{}\n</transcript>", lines.join("\n"))
+}
+
+/// The length to which the longest lines must be cut for all to fit.
+fn fair_share(lines: &[String], mut room: usize) -> usize {
+    let mut lengths: Vec<_> = lines.iter().map(String::len).collect();
+    lengths.sort_unstable();
+    for (length, left) in lengths.into_iter().zip((1..=lines.len()).rev()) {
+        if length > room / left {
+            return room / left;
+        }
+        room -= length;
+    }
+    usize::MAX
 }
 
 pub(super) fn summary(text: &str) -> String {

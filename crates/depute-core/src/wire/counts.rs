@@ -18,6 +18,7 @@ pub(super) struct Counts {
     completion_tokens_details: Option<Details>,
     output_tokens_details: Option<Details>,
     prompt_cache_hit_tokens: Option<f64>,
+    num_cached_tokens: Option<f64>,
     cache_read_input_tokens: Option<f64>,
     cache_creation_input_tokens: Option<f64>,
 }
@@ -44,7 +45,7 @@ impl Counts {
         replace!(
             prompt_tokens input_tokens completion_tokens output_tokens total_tokens prompt_tokens_details
             input_tokens_details completion_tokens_details output_tokens_details prompt_cache_hit_tokens
-            cache_read_input_tokens cache_creation_input_tokens
+            num_cached_tokens cache_read_input_tokens cache_creation_input_tokens
         );
     }
 
@@ -54,15 +55,19 @@ impl Counts {
         let input = self.prompt_tokens_details.or(self.input_tokens_details).unwrap_or_default();
         let output =
             self.completion_tokens_details.or(self.output_tokens_details).unwrap_or_default();
-        let read =
-            input.cached_tokens.or(self.prompt_cache_hit_tokens).or(self.cache_read_input_tokens);
+        let read = [
+            input.cached_tokens,
+            self.prompt_cache_hit_tokens,
+            self.num_cached_tokens,
+            self.cache_read_input_tokens,
+        ];
         let input_tokens = whole(self.prompt_tokens.or(self.input_tokens));
         let output_tokens = whole(self.completion_tokens.or(self.output_tokens));
         // Gemini counts reasoning in the total alone.
         let unlisted =
             whole(self.total_tokens).saturating_sub(input_tokens).saturating_sub(output_tokens);
         Usage {
-            cache_read_tokens: whole(read),
+            cache_read_tokens: whole(read.into_iter().flatten().next()),
             cache_write_tokens: whole(
                 input.cache_write_tokens.or(self.cache_creation_input_tokens),
             ),

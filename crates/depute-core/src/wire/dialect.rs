@@ -45,6 +45,7 @@ pub struct Dialect {
     pub(super) needs_reasoning_content: bool,
     pub(super) needs_thought_signature: bool,
     pub(super) needs_reply_after_results: bool,
+    pub(super) needs_stop_list: bool,
     pub(super) nine_character_ids: bool,
     pub(super) output: Output,
     pub(super) output_with_tools: bool,

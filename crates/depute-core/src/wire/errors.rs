@@ -82,7 +82,9 @@ fn classify(status: Option<u16>, body: &str) -> ErrorKind {
         Some(409 | 500..) => ErrorKind::Unavailable,
         Some(_) => ErrorKind::BadRequest,
         None if has(&["rate_limit"]) => ErrorKind::RateLimit,
-        None if has(&["invalid_request", "invalid_prompt", "not_found"]) => ErrorKind::BadRequest,
+        None if has(&["invalid_request", "invalid_prompt", "not_found", "\"validation\""]) => {
+            ErrorKind::BadRequest
+        }
         None => ErrorKind::Unavailable,
     }
 }

@@ -141,7 +141,8 @@ impl AgentBuilder {
     }
 
     /// How much of a tool result's text its model is shown: the start and the end, with a notice
-    /// between them. The default is 256 KiB. Events and the log have the whole result.
+    /// between them. The default is 256 KiB, or a quarter of the model's context if that is less.
+    /// Events and the log have the whole result.
     pub fn max_result_bytes(self, bytes: usize) -> Self {
         self.change(|agent| agent.max_result_bytes = Some(bytes))
     }

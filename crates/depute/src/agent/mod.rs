@@ -25,9 +25,6 @@ use crate::{
     Recording, Run, RunId, Schema, Skill, TeamFile, Tool, ToolKind,
 };
 
-/// About 64,000 tokens.
-const MAX_RESULT_BYTES: usize = 256 << 10;
-
 /// A model with instructions and tools, some of which may be other agents.
 ///
 /// It is immutable and cheap to clone. A conversation lives in a run or a session, so any number of
@@ -58,7 +55,8 @@ pub(crate) type Team = HashMap<Arc<str>, Arc<Member>>;
 pub(crate) struct Member {
     pub(crate) name: Arc<str>,
     description: String,
-    instructions: String,
+
+    pub(crate) instructions: String,
     backstory: String,
     goal: String,
     is_orchestrator: bool,
@@ -70,7 +68,7 @@ pub(crate) struct Member {
     pub(crate) parallel: Option<usize>,
     pub(crate) skips_planning: bool,
     pub(crate) never_compacts: bool,
-    max_result_bytes: Option<usize>,
+    pub(crate) max_result_bytes: Option<usize>,
     pub(crate) context: ContextMode,
     history: History,
     task_placeholder: Option<String>,
@@ -82,10 +80,6 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub(crate) fn max_result_bytes(&self) -> usize {
-        self.max_result_bytes.unwrap_or(MAX_RESULT_BYTES)
-    }
-
     /// Its settings when it is reached from an agent with these.
     pub(crate) fn profile(&self, delegator: Option<&Profile>) -> Arc<Profile> {
         match delegator.filter(|_| self.inherits) {

@@ -15,7 +15,7 @@ pub use memory::MemoryJournal;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteJournal;
 
-use crate::log::Entry;
+use crate::log::{Entry, Record};
 use crate::{ErrorKind, Failure, RunId, now};
 
 /// A store of logs, one for each run.
@@ -44,19 +44,33 @@ pub trait Journal: Send + Sync + 'static {
     /// with [`ErrorKind::Busy`].
     async fn delete(&self, runs: &[RunId]) -> Result<usize, Failure>;
 
-    /// Deletes the runs that finished or failed longer ago than `age`, and says how many. The runs
-    /// of a stored session go only when all of them can.
+    /// Deletes the runs that finished or failed longer ago than `age`, and says how many. One with
+    /// a call in doubt stays, and the runs of a stored session go only when all of them can.
     async fn prune(&self, age: Duration) -> Result<usize, Failure> {
         let cutoff = u128::from(now()).saturating_sub(age.as_millis());
-        let (old, kept): (Vec<_>, Vec<_>) =
-            self.runs(&Query::default()).await?.into_iter().partition(|run| {
-                matches!(run.status, Status::Done | Status::Failed)
-                    && u128::from(run.updated_at) <= cutoff
-            });
-        let in_use: HashSet<_> = kept.iter().filter_map(|run| run.session.as_ref()).collect();
-        let old = old.iter().filter(|run| run.session.as_ref().is_none_or(|s| !in_use.contains(s)));
-        self.delete(&Vec::from_iter(old.map(|run| run.id))).await
+        let (mut old, mut in_use) = (Vec::new(), HashSet::new());
+        for run in self.runs(&Query::new()).await? {
+            let is_over = match run.status {
+                _ if u128::from(run.updated_at) > cutoff => false,
+                Status::Failed => !has_open_act(&self.load_own(run.id).await?),
+                status => status == Status::Done,
+            };
+            if is_over { old.push(run) } else { in_use.extend(run.session) }
+        }
+        old.retain(|run| run.session.as_ref().is_none_or(|name| !in_use.contains(name)));
+        self.delete(&Vec::from_iter(old.iter().map(|run| run.id))).await
     }
+}
+
+fn has_open_act(log: &[Entry]) -> bool {
+    let mut open = HashSet::new();
+    for Entry { record, .. } in log {
+        open.extend(record.act());
+        if let Record::CallFinished { call, .. } = record {
+            open.remove(call);
+        }
+    }
+    !open.is_empty()
 }
 
 /// New entries for a run's log.

@@ -14,6 +14,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use depute_core::spec::Rates;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
@@ -221,13 +222,12 @@ impl Model {
             let message = || {
                 format!("the budget limits the cost, and model `{model}` has no known price; {fix}")
             };
-            model
-                .service()?
-                .tariff
-                .is_known()
-                .then_some(())
-                .ok_or_else(|| Failure::setup(message()))
+            model.service()?.tariff.rates().map(drop).ok_or_else(|| Failure::setup(message()))
         })
+    }
+
+    pub(crate) fn rates(&self) -> Option<Rates> {
+        self.service().ok()?.tariff.rates()
     }
 
     /// How many tokens fit in its context, if that is known.
@@ -274,6 +274,10 @@ impl Model {
 impl Provider for Model {
     fn name(&self) -> &str {
         &self.0.label
+    }
+
+    fn is_free(&self) -> bool {
+        self.service().is_ok_and(|service| service.provider.is_free())
     }
 
     async fn warm_up(&self) -> Result<(), Failure> {

@@ -2,6 +2,7 @@
 
 use std::sync::OnceLock;
 
+use depute_core::spec::Rates;
 use genai_prices::{Calculator, PriceRequest, UsageKey};
 
 use crate::Usage;
@@ -47,31 +48,45 @@ pub(super) struct Tariff {
     /// The provider's and the model's names in the price table.
     pub(super) listing: Option<(&'static str, String)>,
     pub(super) bills_reasoning_apart: bool,
-    /// Whether the table has it, and with what context window.
-    pub(super) entry: OnceLock<Option<Option<u64>>>,
+    pub(super) entry: OnceLock<Option<Entry>>,
+}
+
+/// What the table has on a model.
+#[derive(Clone, Copy)]
+pub(super) struct Entry {
+    rates: Rates,
+    context_window: Option<u64>,
 }
 
 impl Tariff {
-    fn entry(&self) -> Option<Option<u64>> {
+    fn entry(&self) -> Option<Entry> {
         let (provider, model) = self.listing.as_ref()?;
         *self.entry.get_or_init(|| {
-            let (table, nothing) = (Calculator::bundled(), genai_prices::Usage::default());
+            let (table, tokens) = (Calculator::bundled(), 1000.0);
+            let sample = genai_prices::Usage::from([
+                (UsageKey::INPUT_TOKENS, tokens),
+                (UsageKey::OUTPUT_TOKENS, tokens),
+            ]);
             let found = table
-                .calculate(&PriceRequest::new(model, &nothing).with_provider_id(provider))
+                .calculate(&PriceRequest::new(model, &sample).with_provider_id(provider))
                 .ok()?;
             let provider = table.providers().find(|provider| provider.id() == found.provider_id);
             let model =
                 provider.and_then(|p| p.models().find(|model| model.id() == found.model_id));
-            Some(model.and_then(|model| model.context_window()))
+            let rates =
+                Rates { input: found.input_price / tokens, output: found.output_price / tokens };
+            Some(Entry { rates, context_window: model.and_then(|model| model.context_window()) })
         })
     }
 
-    pub(super) fn is_known(&self) -> bool {
-        self.given.is_some() || self.entry().is_some()
+    pub(super) fn rates(&self) -> Option<Rates> {
+        let given =
+            self.given.map(|price| Rates { input: price.input / 1e6, output: price.output / 1e6 });
+        given.or_else(|| Some(self.entry()?.rates))
     }
 
     pub(super) fn context_window(&self) -> Option<u64> {
-        self.entry().flatten()
+        self.entry()?.context_window
     }
 
     /// Sets the cost: by the given price, else as the provider reported it, else by the table.

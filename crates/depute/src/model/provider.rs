@@ -17,6 +17,11 @@ pub trait Provider: Send + Sync + 'static {
         Ok(())
     }
 
+    /// Whether a reply that reports no usage has cost nothing. Otherwise its cost is unknown.
+    fn is_free(&self) -> bool {
+        false
+    }
+
     /// Gives a reply that has ended cleanly, or a failure.
     ///
     /// Text may be passed to `live` as it arrives. If none is, the engine passes on the whole reply.

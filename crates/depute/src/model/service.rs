@@ -50,6 +50,9 @@ impl Service {
         loop {
             let ended = self.attempt(request, live).await;
             let mut usage = ended.as_ref().map_or_else(Failure::usage, |reply| reply.usage);
+            if usage == Usage::default() && !self.provider.is_free() {
+                usage.cost = None;
+            }
             self.tariff.apply(&mut usage);
             // A failed try that reports no tokens should not make the whole cost unknown.
             if ended.is_ok() || usage.input_tokens > 0 {

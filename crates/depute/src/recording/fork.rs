@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Recording, is_step, load};
 use crate::log::{Entry, Forking, Precedent, Record, Source};
-use crate::{Content, Failure, Message, RunId, ToolResult, now};
+use crate::{CallId, Content, Failure, Message, RunId, ToolResult, now};
 
 /// Where and how to branch a run. [`Agent::fork`](crate::Agent::fork) runs it.
 #[derive(Clone, Debug)]
@@ -45,7 +45,7 @@ impl Fork {
         let (original, step) = (self.recording.entries(), self.step);
         let mut steps = (0..original.len()).filter(|place| is_step(&original[*place].record));
         let count = steps.clone().count();
-        let mut cut = match step {
+        let cut = match step {
             0 => original
                 .iter()
                 .take_while(|e| matches!(e.record, Record::Started(_) | Record::Budgeted(_)))
@@ -56,6 +56,7 @@ impl Fork {
         };
         let mut log = original[..cut].to_vec();
         log.pop_if(|entry| matches!(entry.record, Record::Clipped { .. }));
+        let mut replaced = None;
         if let Some(result) = self.result.clone() {
             let Some(Entry { at, record: Record::CallFinished { call, .. } }) = original.get(cut)
             else {
@@ -64,7 +65,7 @@ impl Fork {
                 )));
             };
             log.push(Entry { at: *at, record: Record::CallFinished { call: *call, result } });
-            cut += 1;
+            replaced = Some(*call);
         }
         for Entry { record, .. } in &mut log {
             record.call_mut().into_iter().for_each(|call| call.run = run);
@@ -83,19 +84,28 @@ impl Fork {
         let forking = Forking {
             from: self.recording.info().id,
             step,
-            precedents: precedents(original, cut)?,
+            precedents: precedents(original, cut, replaced)?,
         };
         log.push(Entry { at: now(), record: Record::Forked(forking.into()) });
         Ok(log)
     }
 }
 
-/// The calls that may have taken effect, less those that had finished before the cut.
-fn precedents(log: &[Entry], cut: usize) -> Result<Vec<Precedent>, Failure> {
+/// The calls that may have taken effect, less those whose true result the fork has.
+fn precedents(
+    log: &[Entry],
+    cut: usize,
+    replaced: Option<CallId>,
+) -> Result<Vec<Precedent>, Failure> {
     let mut machine = load(log.get(..1).unwrap_or_default())?;
     let (mut found, mut places) = (Vec::new(), HashMap::new());
     for (position, Entry { record, .. }) in log.iter().enumerate().skip(1) {
-        if let Some(call) = record.act().and_then(|call| machine.open_call(call)) {
+        // A precedent that was used before the cut is gone, though its result may be replaced.
+        let reused = match record {
+            Record::Reused { call, .. } if position < cut => Some(*call),
+            _ => None,
+        };
+        if let Some(call) = record.act().or(reused).and_then(|call| machine.open_call(call)) {
             places.entry(call.id).or_insert_with(|| {
                 found.push(Some(Precedent {
                     tool: call.name().into(),
@@ -107,10 +117,18 @@ fn precedents(log: &[Entry], cut: usize) -> Result<Vec<Precedent>, Failure> {
         }
         match record {
             Record::CallFinished { call, result } => {
+                let mut lineage = std::iter::successors(Some(*call), |c| {
+                    machine.frames().get(c.frame.index())?.parent
+                });
+                let is_unknown_to_fork =
+                    position >= cut || lineage.any(|call| Some(call) == replaced);
                 if let Some(slot) = places.remove(call).map(|place| &mut found[place]) {
-                    let result = Some(result.clone());
-                    *slot =
-                        slot.take().filter(|_| position >= cut).map(|p| Precedent { result, ..p });
+                    // A model that is told another result may try again, and that is for a person to allow.
+                    let result = (Some(*call) != replaced).then(|| result.clone());
+                    *slot = slot
+                        .take()
+                        .filter(|_| is_unknown_to_fork)
+                        .map(|p| Precedent { result, ..p });
                 }
             }
             // A fork of a fork must not repeat the first original either.

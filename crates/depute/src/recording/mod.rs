@@ -110,9 +110,9 @@ impl Recording {
     /// The calls, at any depth, that wait for an answer.
     pub fn waiting(&self) -> Vec<Waiting> {
         let machine = &self.0.machine;
-        let waiting = machine
-            .waiting()
-            .map(|(call, reason)| Waiting::new(path(machine, call.id.frame), call, reason));
+        let waiting = machine.waiting().map(|(call, reason)| {
+            Waiting::new(machine, path(machine, call.id.frame), call, reason)
+        });
         waiting.collect()
     }
 

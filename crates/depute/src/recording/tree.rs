@@ -90,6 +90,13 @@ impl Recording {
             reader.steps += usize::from(is_step(&entry.record));
             reader.read(&entry.record, clock, &machine);
         }
+        for call in self.waiting() {
+            if let Some(Step { action: Action::Call { id, waiting, .. }, .. }) =
+                reader.step(call.id.call())
+            {
+                (*id, *waiting) = (call.id, Some(call.reason));
+            }
+        }
         // A frame opens after its parent, so each is complete when its turn comes.
         for frame in whole.frames().iter().rev() {
             let Some(Draft { mut task, opened, changed, .. }) = reader.drafts.pop() else { break };
@@ -168,11 +175,10 @@ impl Reader {
         }
         let (took, steps) = (began.map_or(0, |began| clock - began), self.steps);
         let Step { number, milliseconds, action } = self.step(call)?;
-        let Action::Call { arguments, result, is_error, waiting, .. } = action else { return None };
-        *waiting = None;
+        let Action::Call { arguments, result, is_error, .. } = action else { return None };
         match record {
             Record::Screened { arguments: Some(changed), .. } => *arguments = changed.clone(),
-            Record::Held { reason, .. } => *waiting = Some(*reason),
+
             Record::CallFinished { result: ended, .. } => {
                 (*number, *milliseconds) = (Some(steps), took);
                 (*result, *is_error) = (Some(ended.content.to_string()), ended.is_error);

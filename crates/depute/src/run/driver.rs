@@ -16,8 +16,8 @@ use super::seat::{Seat, Seats};
 use super::{Options, Origin, Outbox, Run};
 use crate::recording::load;
 use crate::{
-    Agent, CallId, Context, Error, ErrorKind, Event, Failure, FrameId, Live, Outcome, Request,
-    RunInfo, Stage, ToolResult, now,
+    Agent, Context, Error, ErrorKind, Event, Failure, FrameId, Live, Outcome, Request, RunInfo,
+    Stage, now,
 };
 
 pub(super) struct Driver {
@@ -255,16 +255,6 @@ impl Driver {
         Ok(seat.briefing(stage, &self.machine, self.started_at, with_tools))
     }
 
-    /// How many bytes of a result its model may see, if not all.
-    pub(super) fn clip(
-        &mut self,
-        call: CallId,
-        result: &ToolResult,
-    ) -> Result<Option<usize>, Failure> {
-        let most = self.seat(call.frame)?.member.max_result_bytes();
-        Ok((result.content.text().len() > most).then_some(most))
-    }
-
     fn land(&mut self, Landing { record, encoder }: Landing) -> Result<(), Failure> {
         if let (Some((stage, encoder)), Record::Replied { frame, .. }) = (encoder, &record) {
             let seat = self.seats.get(*frame, &self.machine, &self.agent, &self.options)?;
@@ -274,10 +264,11 @@ impl Driver {
     }
 
     pub(super) fn commit(&mut self, record: Record) -> Result<(), Failure> {
-        if let Record::CallFinished { call, result } = &record
-            && let Some(bytes) = self.clip(*call, result)?
-        {
-            self.commit(Record::Clipped { call: *call, bytes })?;
+        if let (Record::CallFinished { call, result }, false) = (&record, self.options.is_replay) {
+            let bytes = self.seat(call.frame)?.max_result_bytes();
+            if result.content.text().len() > bytes {
+                self.commit(Record::Clipped { call: *call, bytes })?;
+            }
         }
         self.report_before(&record)?;
         self.machine.apply(&record)?;

@@ -77,20 +77,25 @@ impl Driver {
             return Err(Failure::setup(format!("the journal has no run {id}")));
         }
         let mut driver = Self::take_up(agent, options, &log, log.len())?;
+        if let Some(session) = &driver.options.stored_session
+            && driver.machine.start().session.as_ref() != Some(&session.name)
+        {
+            return Err(Failure::setup(format!("session `{}` has no run {id}", session.name)));
+        }
         let waiting: HashMap<_, _> =
             driver.machine.waiting().map(|held| (held.0.id, held)).collect();
         let mut answered = HashSet::new();
         for (id, answer) in &answers {
-            if !answered.insert(id) {
+            if !answered.insert(id.call()) {
                 return Err(Failure::setup(format!("call {id} is answered twice")));
             }
-            let (call, reason) = waiting.get(id).ok_or_else(|| {
+            let (call, reason) = waiting.get(&id.call()).ok_or_else(|| {
                 let message =
                     format!("call {id} is not waiting; it may have been answered already");
                 Failure::new(ErrorKind::Stale, message)
             })?;
             if *answer == Answer::Approve {
-                driver.check_approval(call, *reason)?;
+                driver.check_approval(*id, call, *reason)?;
             }
         }
         let is_paused = driver.machine.stop() == Some(&Stop::Paused);
@@ -100,12 +105,15 @@ impl Driver {
             driver.log_budget()?;
         }
         for (call, answer) in answers {
-            driver.commit(Record::Answered { call, answer })?;
+            driver.commit(Record::Answered { call: call.call(), answer })?;
         }
         Ok(driver)
     }
 
     pub(super) fn fork(agent: Agent, options: Options, fork: &Fork) -> Result<Self, Failure> {
+        if options.stored_session.is_some() {
+            return Err(Failure::setup("a fork cannot join a stored session; give it a journal"));
+        }
         let log = fork.log(new_run_id()?, agent.source())?;
         let mut driver = Self::take_up(agent, options, &log, 0)?;
         driver.unstored = log;
@@ -137,8 +145,13 @@ impl Driver {
     }
 
     /// An approval is for the tool that the person was shown, reached in the same way.
-    fn check_approval(&mut self, call: &Invocation, reason: Reason) -> Result<(), Failure> {
-        let (id, name) = (call.id, call.name());
+    fn check_approval(
+        &mut self,
+        id: CallId,
+        call: &Invocation,
+        reason: Reason,
+    ) -> Result<(), Failure> {
+        let name = call.name();
         let changed = |what: String| {
             Err(Failure::setup(format!(
                 "the team has changed since call {id} began to wait: {what}; \
@@ -149,10 +162,29 @@ impl Driver {
         if let Some(change) = self.machine.change_under(call, &seat.role) {
             return changed(format!("tool `{name}` of agent `{}`: {change}", seat.member.name));
         }
-        if reason == Reason::Caller && seat.tool(name)?.spec().kind == ToolKind::External {
+        let (tool, was) =
+            (seat.tool(name)?, self.machine.terms(call).and_then(|t| t.command.as_ref()));
+        // A team may move, but one that still stands where it was is another team.
+        if let Some((old, new)) = was.zip(tool.spec().command.as_ref())
+            && old.folder != new.folder
+            && std::path::Path::new(&old.folder).exists()
+        {
+            return changed(format!(
+                "tool `{name}` ran in {} and would now run in {}",
+                old.folder, new.folder
+            ));
+        }
+        if reason == Reason::Caller && tool.spec().kind == ToolKind::External {
             return Err(Failure::setup(format!(
                 "`{name}` is run by the caller; supply the result of {id}"
             )));
+        }
+        if id != self.machine.approval_id(call) {
+            let message = format!(
+                "the approval of {id} has been used, and the call waits again under a new id; \
+                 look at the run before you approve that"
+            );
+            return Err(Failure::new(ErrorKind::Stale, message));
         }
         let mut frame = id.frame;
         while let Some(parent) = self.machine.frame(frame).parent {

@@ -7,14 +7,14 @@ use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
 use depute_core::log::{Briefing, Entry, Record, Stop};
-use depute_core::machine::{Effect, Step};
+use depute_core::machine::{Effect, Machine, Step};
 use serde::Serialize;
 use serde_json::Value;
 use similar::TextDiff;
 
 use super::driver::Driver;
 use super::flight::Flight;
-use crate::recording::{is_step, load};
+use crate::recording::is_step;
 use crate::{Arguments, CallId, ErrorKind, Event, Failure, FrameId, Stage, ToolResult};
 
 /// Something that an agent does. Only `what` is compared, so our own wording is free to change.
@@ -63,26 +63,37 @@ impl Driver {
         let (asking, running, turned_away, arguments, clipped) = Default::default();
         let mut replay =
             Replay { driver: self, step: 1, asking, running, turned_away, arguments, clipped };
-        for (position, Entry { record, .. }) in log.iter().enumerate().skip(1) {
+        // What a fork copied was the work of another team.
+        let own =
+            log.iter().rposition(|entry| matches!(entry.record, Record::Forked(_))).unwrap_or(0);
+        replay.start_over(&log[..=own])?;
+        replay.step += log[..own].iter().filter(|entry| is_step(&entry.record)).count();
+        for (position, Entry { record, .. }) in log.iter().enumerate().skip(own + 1) {
             let was_paused = replay.driver.machine.stop() == Some(&Stop::Paused);
             match record {
                 // What was in flight then was lost, as it is when a log is loaded.
                 Record::Resumed if !was_paused => replay.start_over(&log[..=position])?,
-                Record::Forked(_) => replay.start_over(&log[..=position])?,
+
                 _ => replay.follow(record).await?,
             }
             replay.step += usize::from(is_step(record));
             replay.driver.store(&mut Flight::new()).await?;
         }
         let unfinished =
-            Failure::new(ErrorKind::Cancelled, "the recording ends before the run does");
+            Failure::new(ErrorKind::Cancelled, "the recorded run was interrupted here");
         self.machine.conclusion().map_or(Ok(()), |_| Err(unfinished))
     }
 }
 
 impl Replay<'_> {
     fn start_over(&mut self, log: &[Entry]) -> Result<(), Failure> {
-        self.driver.machine = load(log)?;
+        let records = log.iter().map(|entry| &entry.record);
+        self.driver.machine = Machine::load(records.filter(|r| !matches!(r, Record::Budgeted(_))))?;
+        for frame in (0..self.driver.machine.frames().len() as u32).map(FrameId) {
+            for (call, _) in self.driver.machine.open_calls(frame) {
+                self.arguments.insert(call.id, call.arguments);
+            }
+        }
         (self.asking, self.running, self.turned_away) = Default::default();
         Ok(())
     }
@@ -94,10 +105,7 @@ impl Replay<'_> {
                 self.arguments.insert(*call, arguments.clone());
                 return Ok(());
             }
-            Record::Clipped { call, bytes } => {
-                self.clipped.insert(*call, *bytes);
-                return Ok(());
-            }
+            Record::Clipped { call, bytes } => _ = self.clipped.insert(*call, *bytes),
             Record::Briefed { frame, stage, briefing } => {
                 self.expect_request(*frame, Some(*stage)).await?;
                 let today = self.driver.briefing(*frame, *stage, briefing.tools.is_some())?;
@@ -128,7 +136,7 @@ impl Replay<'_> {
                 self.expect(*frame, &self.describe(record, true)).await?;
             }
             Record::Held { call, .. }
-            | Record::ToolStarted { call }
+            | Record::ToolStarted { call, .. }
             | Record::Delegated { call, .. }
             | Record::HandedOff { call, .. }
             | Record::Reused { call, .. } => {
@@ -187,7 +195,10 @@ impl Replay<'_> {
                 format!("shows the model {bytes} bytes of a result")
             }))
         };
-        let (recorded, today) = (self.clipped.remove(&call), self.driver.clip(call, result)?);
+        // The default cap depends on the model, which a replay does not have.
+        let (recorded, cap) =
+            (self.clipped.remove(&call), self.driver.seat(call.frame)?.member.max_result_bytes);
+        let today = cap.map_or(recorded, |cap| (result.content.text().len() > cap).then_some(cap));
         self.compare(call.frame, &shown(recorded), &shown(today))
     }
 
@@ -248,7 +259,7 @@ impl Replay<'_> {
             Record::Held { call: id, reason, .. } => {
                 Deed::new(format!("holds {} for {}", call(id), json(reason)))
             }
-            Record::ToolStarted { call: id } => Deed::new(format!("runs {}", call(id))),
+            Record::ToolStarted { call: id, .. } => Deed::new(format!("runs {}", call(id))),
             Record::Reused { call: id, .. } => {
                 Deed::new(format!("reuses the result of {}", call(id)))
             }
@@ -296,7 +307,8 @@ fn request(briefing: &Briefing) -> Deed {
 }
 
 fn json(value: impl Serialize) -> String {
-    sorted(value).to_string()
+    let value = sorted(value);
+    value.as_str().map_or_else(|| value.to_string(), Into::into)
 }
 
 /// An exported run may have been reformatted.

@@ -48,7 +48,7 @@ impl Driver {
                 let agent = self.path(*frame)?;
                 self.news.push(Event::TextReset { agent });
             }
-            Record::ToolStarted { call } | Record::Delegated { call, .. } => {
+            Record::ToolStarted { call, .. } | Record::Delegated { call, .. } => {
                 let started = self.call(*call)?.map(Event::ToolStarted);
                 self.news.extend(started);
                 if let Record::Delegated { task, .. } = record {
@@ -110,7 +110,8 @@ impl Driver {
     fn waiting(&mut self) -> Result<Vec<Waiting>, Failure> {
         let held: Vec<_> = self.machine.waiting().collect();
         let describe = |(call, reason): (Invocation, _)| {
-            Ok(Waiting::new(self.path(call.id.frame)?, call, reason))
+            let agent = self.path(call.id.frame)?;
+            Ok(Waiting::new(&self.machine, agent, call, reason))
         };
         held.into_iter().map(describe).collect()
     }

@@ -14,6 +14,9 @@ use crate::{
     Agent, AgentPath, Brief, Failure, FrameId, Hook, Model, Settings, Stage, Tool, ToolSpec, digest,
 };
 
+/// About 64,000 tokens.
+const MAX_RESULT_BYTES: u64 = 256 << 10;
+
 pub(super) type Hooks = Vec<Arc<dyn Hook>>;
 
 /// An agent in a frame.
@@ -95,7 +98,8 @@ impl Seat {
             (skips_planning, output) = (member.skips_planning, output.or(member.output.as_ref()));
             add_hooks(&mut hooks, member);
         }
-        let models = profile.all().iter().filter_map(|settings| settings.model.as_ref());
+        let models =
+            profile.all().iter().filter(|_| !options.is_replay).filter_map(|s| s.model.as_ref());
         let role = Role {
             tools: member.toolbox.clone(),
             opening: profile.opening(skips_planning && member.tools.is_empty()),
@@ -111,7 +115,9 @@ impl Seat {
             // A replay must take a log whether or not its run had hooks.
             hooked: !hooks.is_empty() || options.is_replay,
             compacts: !member.never_compacts,
-            context_window: models.filter(|_| !options.is_replay).filter_map(Model::context).min(),
+            context_window: models.clone().filter_map(Model::context).min(),
+            brief_bytes: member.instructions.len() + member.toolbox.bytes(),
+            rates: models.filter_map(Model::rates).max_by(|a, b| a.input.total_cmp(&b.input)),
         };
         let path = AgentPath::new(parent.map(|parent| &parent.path), &member.name, id);
         let (member, handoffs) = (member.clone(), frame.predecessors.len());
@@ -129,6 +135,12 @@ impl Seat {
 
     pub(super) fn model(&self, stage: Stage) -> Model {
         self.profile.settings(stage).model.clone().unwrap_or_else(Model::inherit)
+    }
+
+    /// By default, as many bytes as the context has tokens, which fills about a quarter of it.
+    pub(super) fn max_result_bytes(&self) -> usize {
+        let fitting = self.role.context_window.unwrap_or(u64::MAX).min(MAX_RESULT_BYTES);
+        self.member.max_result_bytes.unwrap_or(fitting as usize)
     }
 
     pub(super) fn has_asked(&self, stage: Stage) -> bool {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Exchange, Session};
 use crate::log::Record;
 use crate::recording::load;
-use crate::{Error, Failure, Journal, Message, Query, RunInfo, lock};
+use crate::{Error, ErrorKind, Failure, Journal, Message, Query, RunInfo, lock};
 
 /// One user's conversation, by name, which any process with the journal can continue.
 ///
@@ -77,8 +77,15 @@ impl StoredSession {
             // It has been deleted since it was listed.
             let Some(last) = log.last() else { continue };
             let has_acted = log.iter().any(|entry| entry.record.act().is_some());
-            let times = (run.started_at, last.at);
-            if let Some(exchange) = Exchange::of(&load(&log)?, has_acted, self.text_only, times) {
+            let (machine, times) = (load(&log)?, (run.started_at, last.at));
+            if machine.start().session.as_ref() != Some(&self.name) {
+                let message = format!(
+                    "the journal is damaged: it lists run {} in a session that is not its own",
+                    run.id
+                );
+                return Err(Failure::new(ErrorKind::Journal, message));
+            }
+            if let Some(exchange) = Exchange::of(&machine, has_acted, self.text_only, times) {
                 kept += exchange.messages.len();
                 summarised = summarised.max(exchange.covers_until);
                 exchanges.push(exchange);

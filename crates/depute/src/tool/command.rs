@@ -8,6 +8,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::{Child, ChildStdin};
 
+use crate::log::Program;
 use crate::{Arguments, CallId, Content, Media, digest};
 
 const MAX_OUTPUT: usize = 16 << 20;
@@ -84,14 +85,14 @@ impl Command {
         self
     }
 
-    /// Names it in a log. An argument might be a key, so those are given as a digest.
-    pub(super) fn label(&self) -> String {
-        let program = self.program.display();
-        match self.arguments.join(OsStr::new("\0")) {
-            arguments if arguments.is_empty() => format!("`{program}`"),
-            arguments => {
-                format!("`{program}` with the arguments {}", digest(arguments.as_encoded_bytes()))
-            }
+    /// How a log tells it from another.
+    pub(super) fn identity(&self) -> Program {
+        let folder = std::fs::canonicalize(&self.folder).unwrap_or_else(|_| self.folder.clone());
+        Program {
+            name: self.program.display().to_string(),
+            arguments: digest(self.arguments.join(OsStr::new("\0")).as_encoded_bytes()),
+            variables: self.passed.iter().cloned().collect(),
+            folder: folder.display().to_string(),
         }
     }
 

@@ -117,13 +117,13 @@ impl Tool {
 
     /// A tool that runs a program.
     pub fn command(name: &str, schema: impl Into<Schema>, command: Command) -> Self {
-        let (label, command) = (command.label(), Arc::new(command));
+        let (identity, command) = (command.identity().into(), Arc::new(command));
         let handler = move |arguments: &Arguments, context: Context| {
             let (command, arguments) = (command.clone(), arguments.clone());
             async move { to_result(command.run(&arguments, context.call).await) }.boxed()
         };
         Self::declare(name, schema.into(), ToolKind::Function).change(|tool| {
-            (tool.handler, tool.spec.command) = (Some(Arc::new(handler) as _), Some(label))
+            (tool.handler, tool.spec.command) = (Some(Arc::new(handler) as _), Some(identity))
         })
     }
 
@@ -271,7 +271,7 @@ impl Tool {
             (_, Err(failure)) => return ToolResult::error(failure),
         };
         let agent = AgentPath::new(None, &"".into(), FrameId::ROOT);
-        let call = Some(CallId { run, frame: FrameId::ROOT, number: 0 });
+        let call = Some(CallId::new(run, FrameId::ROOT, 0));
         self.run(&arguments, Context { run, agent, turn: 0, call, stage: None, deps }).await
     }
 

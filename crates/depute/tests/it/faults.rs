@@ -13,30 +13,14 @@ use crate::support::*;
 const ANSWER: &str = "The limit is 15 bar ☀️.";
 const EVENTS: &str = "text/event-stream";
 
-/// Declares tests that each run once for each protocol.
 macro_rules! all_protocols {
-    ($(async fn $name:ident($protocol:ident) $body:block)*) => {$(
-        mod $name {
-            use super::*;
-
-            async fn test($protocol: Protocol) $body
-
-            #[tokio::test]
-            async fn chat() {
-                test(Protocol::Chat).await;
-            }
-
-            #[tokio::test]
-            async fn responses() {
-                test(Protocol::Responses).await;
-            }
-
-            #[tokio::test]
-            async fn anthropic() {
-                test(Protocol::Anthropic).await;
-            }
-        }
-    )*};
+    ($($tests:tt)*) => {
+        for_each!(
+            Protocol,
+            {chat: Protocol::Chat, responses: Protocol::Responses, anthropic: Protocol::Anthropic},
+            $($tests)*
+        );
+    };
 }
 
 struct Trial {

@@ -4,9 +4,12 @@
 #[macro_use]
 mod support;
 
+mod budgets;
+mod compaction;
 mod delegation;
 mod faults;
 mod hooks;
+mod journals;
 mod macros;
 mod models;
 mod modes;
@@ -14,9 +17,11 @@ mod output;
 mod pauses;
 mod providers;
 mod recovery;
+mod replays;
 mod runs;
 mod sessions;
 mod skills;
+mod sqlite;
 mod stages;
 mod team_files;
 mod tools;

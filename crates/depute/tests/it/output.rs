@@ -69,3 +69,19 @@ async fn a_wrong_answer_is_withdrawn_from_the_stream() {
     );
     assert_eq!(shown, RIGHT);
 }
+
+#[tokio::test]
+async fn commentary_is_sent_back_but_is_no_part_of_a_typed_answer() {
+    let message =
+        |phase, text| json!({"type": "message", "phase": phase, "content": [{"text": text}]});
+    let output = [message("commentary", "Let me add 40 and 2. "), message("final_answer", "42")];
+    let body = json!({"status": "completed", "output": output}).to_string();
+    let server = Server::raw(move |_, _| respond(200, "application/json", body.clone())).await;
+    let agent = Agent::builder("a", server.speaking(Protocol::Responses)).build().unwrap();
+    let session = depute::Session::new();
+    for _ in 0..2 {
+        assert_eq!(agent.run("Sum").session(&session).output::<u32>().await.unwrap(), 42);
+    }
+    assert_eq!(server.sent().len(), 2);
+    assert_has(&server.sent()[1].raw, &["commentary", "Let me add 40 and 2."]);
+}

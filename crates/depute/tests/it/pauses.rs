@@ -2,7 +2,9 @@
 
 use depute::log::{Entry, Record};
 use depute::serde_json::Value;
-use depute::{Change, Failure, Journal, MemoryJournal, Query, Reason, RunId, RunInfo};
+use depute::{
+    Change, Command, Failure, Journal, MemoryJournal, Query, Reason, Recording, RunId, RunInfo,
+};
 
 use crate::support::*;
 
@@ -147,6 +149,82 @@ async fn a_wrong_resume_is_an_error_that_changes_nothing() {
 }
 
 #[tokio::test]
+async fn an_approval_is_refused_once_its_tool_has_changed() {
+    let (ledger, journal) = (Ledger::default(), MemoryJournal::new());
+    let schema = |n: Value| json!({"type": "object", "properties": {"n": n}});
+    let program = |name: &str, flag: &str| {
+        Tool::command("pay", schema(json!({"type": "integer"})), Command::new(name).args([flag]))
+            .approval()
+    };
+    let (server, original) = desk(pay(500), program("echo", "--token=hunter2")).await;
+    let paused = Way::Whole.paused(original.run("Go").journal(&journal)).await;
+    let (id, call) = (paused.id, paused.waiting[0].id);
+    assert!(!Recording::load(&journal, id).await.unwrap().to_json().contains("hunter2"));
+
+    let echo = || Command::new("echo").args(["--token=hunter2"]);
+    let moved = |command| Tool::command("pay", schema(json!({"type": "integer"})), command);
+    let elsewhere = desk(pay(500), moved(echo().folder("/"))).await.1;
+    assert_has(
+        elsewhere.resume(&journal, id).approve(&call).await.unwrap_err(),
+        &["would now run in /;"],
+    );
+    let changes = [
+        (moved(echo().pass_env("LIVE")), "is now {\"LIVE\"}"),
+        (ledger.tool("other"), "no longer has it"),
+        (program("true", "--token=hunter2"), "and is now `true`"),
+        (program("echo", "--live"), "its command, `echo`, has other arguments"),
+        (Tool::external("pay", schema(json!({"type": "integer"}))), "is now run by the caller"),
+        (
+            ledger.tool("pay").schema(schema(json!({"type": "number"}))),
+            "`n` was optional integer and is now optional number",
+        ),
+        (
+            ledger.tool("pay").schema(schema(json!({"type": "integer", "maximum": 100}))),
+            "no longer fit",
+        ),
+    ];
+    for (tool, change) in changes {
+        let refusal =
+            desk(pay(500), tool).await.1.resume(&journal, id).approve(&call).await.unwrap_err();
+        assert_has(refusal, &["the team has changed", "tool `pay` of agent `billing`", change]);
+    }
+    let billing = Agent::builder("billing", server.model())
+        .description("Pays.")
+        .tool(ledger.tool("pay"))
+        .build()
+        .unwrap();
+    let rerouted = Agent::builder("desk", server.model()).handoff(&billing).build().unwrap();
+    assert_has(
+        rerouted.resume(&journal, id).approve(&call).await.unwrap_err(),
+        &["no longer delegates"],
+    );
+    assert!(ledger.entries().is_empty());
+
+    // The same tool, as another language might declare it.
+    let ported = ledger
+        .tool("pay")
+        .schema(schema(json!({"type": ["integer", "null"], "minimum": 0})))
+        .description("Pays.");
+    let (_server, ported) = desk(pay(500), ported).await;
+    assert_eq!(ported.resume(&journal, id).approve(&call).text().await.unwrap(), "pay ok");
+}
+
+#[tokio::test]
+async fn an_approved_call_that_stands_in_line_asks_again_if_its_tool_changes() {
+    let (ledger, journal, calls) =
+        (Ledger::default(), MemoryJournal::new(), pay(1).and("pay", json!({"n": 2})));
+    let (_server, original) = desk(calls.clone(), ledger.tool("pay").approval()).await;
+    let paused = Way::Whole.paused(original.run("Go").journal(&journal)).await;
+    let [first, second] = [0, 1].map(|place| paused.waiting[place].id);
+    assert_eq!(Way::Whole.paused(paused.resume().approve(&second)).await.waiting.len(), 1);
+
+    let (_server, changed) =
+        desk(calls, ledger.tool("pay").schema(json!({"type": "object"}))).await;
+    let again = Way::Whole.paused(changed.resume(&journal, paused.id).deny(&first, "")).await;
+    assert!(again.waiting[0].id.call() == second && ledger.entries().is_empty());
+}
+
+#[tokio::test]
 async fn a_refused_answer_leaves_the_session_alone() {
     let session = depute::Session::new();
     let (_server, desk) = desk(pay(1), Ledger::default().tool("pay").approval()).await;
@@ -180,4 +258,37 @@ async fn tools_go_on_while_the_journal_waits_for_them() {
         .unwrap();
     let answer = tokio::time::timeout(pause(60), agent.run("Go").journal(&journal).text()).await;
     assert_eq!(answer.unwrap().unwrap(), "Done.");
+}
+
+#[tokio::test]
+async fn a_rule_that_is_tightened_covers_calls_that_have_yet_to_start() {
+    let (ledger, journal) = (Ledger::default(), MemoryJournal::new());
+    let over = async |most| {
+        let rule = move |arguments: Value| arguments["n"].as_u64() > Some(most);
+        desk(pay(2000).and("pay", json!({"n": 900})), ledger.tool("pay").approval_when(rule)).await
+    };
+    let ((_one, lax), (_other, strict)) = (over(1000).await, over(10).await);
+    let paused = Way::Whole.paused(lax.run("Go").journal(&journal)).await;
+    let again =
+        Way::Whole.paused(strict.resume(&journal, paused.id).deny(&paused.waiting[0].id, "")).await;
+    assert!(again.waiting[0].arguments.as_str().contains("900") && ledger.entries().is_empty());
+}
+
+#[tokio::test]
+async fn a_call_runs_again_unasked_only_if_it_was_and_is_idempotent() {
+    for (was, is) in [(true, true), (true, false), (false, true)] {
+        let (ledger, journal, copy) =
+            (Ledger::default(), MemoryJournal::new(), MemoryJournal::new());
+        let tool = |idempotent| {
+            if idempotent { ledger.tool("pay").idempotent() } else { ledger.tool("pay") }
+        };
+        let ((_one, before), (_other, after)) =
+            (desk(pay(1), tool(was)).await, desk(pay(1), tool(is)).await);
+        let id = Way::Whole.done(before.run("Go").journal(&journal)).await.id;
+        let mut log = journal.load(id).await.unwrap();
+        log.truncate(log.iter().position(|entry| entry.record.act().is_some()).unwrap() + 1);
+        Recording::new(log).unwrap().store(&copy).await.unwrap();
+        after.resume(&copy, id).await.unwrap();
+        assert_eq!(ledger.entries().len(), 1 + usize::from(was && is));
+    }
 }

@@ -485,3 +485,32 @@ async fn an_output_schema_is_adapted_to_what_each_provider_enforces() {
         assert_eq!(sent.body.get("response_format").is_some(), has_format);
     }
 }
+
+#[tokio::test]
+async fn groq_mistral_and_hugging_face_are_read_and_asked_as_their_sdks_have_it() {
+    let server = Server::raw(|sent, _| {
+        let body = match sent.body["model"].as_str() {
+            Some("strict") => json!({"error": "`inputs` is empty", "error_type": "validation"}),
+            _ => json!({
+                "choices": [{"message": {"content": "Hi."}, "finish_reason": "stop"}],
+                "usage": {"prompt_tokens": 94, "completion_tokens": 2, "num_cached_tokens": 48},
+            }),
+        };
+        respond(200, "application/json", body.to_string())
+    })
+    .await;
+    let ask = async |name, effort| {
+        let model = Model::new(name).base_url(&server.url).api_key("test-key");
+        let settings = Settings::new().reasoning_effort(effort).parameter("stop", "END");
+        let ended = Agent::builder("a", model).settings(settings).build().unwrap().run("Go").await;
+        (ended.and_then(Outcome::done), server.sent().pop().unwrap().body)
+    };
+    assert_eq!(ask("groq:qwen/qwen3-32b", "max").await.1["reasoning_effort"], "high");
+    assert_eq!(ask("groq:openai/gpt-oss-20b", "none").await.1["reasoning_effort"], "low");
+    assert_eq!(ask("mistral:m", "high").await.0.unwrap().usage.cache_read_tokens, 48);
+    let (ended, body) = ask("huggingface:strict", "low").await;
+    assert_eq!(
+        (ended.unwrap_err().kind(), &body["stop"]),
+        (ErrorKind::BadRequest, &json!(["END"]))
+    );
+}

@@ -147,7 +147,7 @@ async fn a_log_cut_at_any_event_goes_on_to_the_same_result() {
                         replies += 1;
                         stages.extend((!stages.contains(stage)).then_some(*stage));
                     }
-                    Record::ToolStarted { call } => _ = started.insert(*call),
+                    Record::ToolStarted { call, .. } => _ = started.insert(*call),
                     Record::CallFinished { call, .. } => _ = finished.insert(*call),
                     _ => {}
                 }

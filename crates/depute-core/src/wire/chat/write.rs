@@ -23,6 +23,10 @@ pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, request: &R
     parameters.discard(&["reasoning_summary"]);
     parameters.rename("max_tokens", dialect.max_tokens_field.as_deref().unwrap_or("max_tokens"));
     parameters.rename("seed", dialect.seed_field.as_deref().unwrap_or("seed"));
+    if let Some(stop) = parameters.take("stop") {
+        let needs_list = dialect.needs_stop_list && stop.is_string();
+        parameters.set("stop", if needs_list { json!([stop]) } else { stop });
+    }
     match (parameters.take("reasoning_effort"), dialect.reasoning) {
         (None, _) => {}
         (Some(effort), Reasoning::Object) => parameters.set("reasoning", json!({"effort": effort})),

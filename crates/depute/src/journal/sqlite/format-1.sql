@@ -37,7 +37,15 @@ CREATE TABLE entries (
 CREATE TABLE messages (
     id INTEGER PRIMARY KEY,
     parent INTEGER,
-    checksum INTEGER NOT NULL,
-    message TEXT NOT NULL
+    text INTEGER NOT NULL,
+    checksum INTEGER NOT NULL
 ) STRICT;
-CREATE INDEX messages_by_parent ON messages (parent, checksum);
+CREATE INDEX messages_by_parent ON messages (parent);
+CREATE INDEX messages_by_text ON messages (text, parent);
+
+CREATE TABLE texts (
+    id INTEGER PRIMARY KEY,
+    checksum INTEGER NOT NULL,
+    json TEXT NOT NULL
+) STRICT;
+CREATE INDEX texts_by_checksum ON texts (checksum);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
 use serde::Serialize;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Fault, Place, messages};
 use crate::journal::{Query, RunInfo, Status, busy, check};
@@ -60,13 +61,18 @@ fn decode(messages: &[String]) -> serde_json::Result<Vec<Message>> {
     messages.iter().map(|json| serde_json::from_str(json)).collect()
 }
 
-/// SQLite checks the shape of its pages, but not what they hold.
-pub(super) fn checksum(text: &str) -> i64 {
-    xxhash_rust::xxh3::xxh3_64(text.as_bytes()).cast_signed()
+/// SQLite checks the shape of its pages, but not what they hold. The seed stands for where the
+/// text belongs, so that a damaged link cannot lead into another user's conversation.
+pub(super) fn checksum(text: &str, seed: i64) -> i64 {
+    xxh3_64_with_seed(text.as_bytes(), seed.cast_unsigned()).cast_signed()
 }
 
-pub(super) fn verified(text: String, sum: i64) -> Result<String, Fault> {
-    match checksum(&text) == sum {
+fn seed(run: RunId, earlier: Option<i64>, input: Option<i64>) -> i64 {
+    checksum(&format!("{run} {} {}", earlier.unwrap_or(0), input.unwrap_or(0)), 0)
+}
+
+pub(super) fn verified(text: String, seed: i64, sum: i64) -> Result<String, Fault> {
+    match checksum(&text, seed) == sum {
         true => Ok(text),
         false => Err(Fault::Damaged("a record does not match its checksum".into())),
     }
@@ -103,14 +109,14 @@ impl Rows<'_> {
         let (status, usage) = (run.status.as_str(), serde_json::to_string(&run.usage)?);
         let (at, length) = (run.updated_at.cast_signed(), (position + packed.records.len()) as i64);
         let writer = writer.cast_signed();
-        let number = match head {
-            Some(Head { number, .. }) => {
+        let (number, seed) = match head {
+            Some(Head { number, earlier, input, .. }) => {
                 let mut update = self.0.prepare_cached(
                     "UPDATE runs SET status = ?, updated_at = ?, usage = ?, length = ?, process = ?,
                      writer = ? WHERE number = ?",
                 )?;
                 update.execute((status, at, usage, length, process, writer, number))?;
-                number
+                (number, seed(run.id, earlier, input))
             }
             None => {
                 let earlier = messages::store(self.0, &packed.earlier)?;
@@ -122,17 +128,24 @@ impl Rows<'_> {
                 )?;
                 let (id, started_at) = (run.id.to_string(), run.started_at.cast_signed());
                 let RunInfo { agent, prompt, session, .. } = run;
-                insert.insert(params![
+                let number = insert.insert(params![
                     id, status, agent, prompt, session, started_at, at, usage, length, process,
                     writer, earlier, input
-                ])?
+                ])?;
+                (number, seed(run.id, earlier, input))
             }
         };
         let mut insert = self.0.prepare_cached(
             "INSERT INTO entries (run, position, at, checksum, record) VALUES (?, ?, ?, ?, ?)",
         )?;
         for (position, (at, record)) in (*position as i64..).zip(&packed.records) {
-            insert.execute((number, position, at, checksum(record), record))?;
+            insert.execute((
+                number,
+                position,
+                at,
+                checksum(record, seed ^ at ^ (position << 42)),
+                record,
+            ))?;
         }
         Ok(())
     }
@@ -149,8 +162,11 @@ impl Rows<'_> {
         let mut select = self.0.prepare_cached(
             "SELECT at, checksum, record FROM entries WHERE run = ? ORDER BY position",
         )?;
+        let (seed, mut position) = (seed(run, head.earlier, head.input), -1);
         let records = select.query_and_then([head.number], |row| {
-            Ok::<_, Fault>((row.get(0)?, verified(row.get(2)?, row.get(1)?)?))
+            let (at, sum, record): (i64, _, _) = row.try_into()?;
+            position += 1;
+            Ok::<_, Fault>((at, verified(record, seed ^ at ^ (position << 42), sum)?))
         })?;
         let records = records.collect::<Result<Vec<_>, _>>()?;
         if records.len() != head.length {

@@ -7,25 +7,28 @@ use depute::serde_json::Value;
 pub(crate) use depute::{Agent, Done, Error, ErrorKind, Event, Outcome, Paused, Run, Tool, json};
 pub(crate) use server::*;
 
-/// Declares tests that each run twice: awaited with whole replies, and streamed.
-macro_rules! both_ways {
-    ($(async fn $name:ident($way:ident) $body:block)*) => {$(
+/// Declares tests that each run once for each variant.
+macro_rules! for_each {
+    ($kind:ty, $variants:tt, $(async fn $name:ident($given:ident) $body:block)*) => {$(
         mod $name {
             use super::*;
 
-            async fn test($way: Way) $body
+            async fn test($given: $kind) $body
 
-            #[tokio::test]
-            async fn whole() {
-                test(Way::Whole).await;
-            }
-
-            #[tokio::test]
-            async fn streamed() {
-                test(Way::Streamed).await;
-            }
+            for_each!($variants);
         }
     )*};
+    ({$($variant:ident: $value:expr),*}) => {$(
+        #[tokio::test]
+        async fn $variant() {
+            test($value).await;
+        }
+    )*};
+}
+
+/// Each test runs twice: awaited with whole replies, and streamed.
+macro_rules! both_ways {
+    ($($tests:tt)*) => { for_each!(Way, {whole: Way::Whole, streamed: Way::Streamed}, $($tests)*); };
 }
 
 #[derive(Clone, Copy, PartialEq)]
