@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::mailbox::ask;
+use crate::mailbox::{Answer, ask, put};
 use crate::messages::{Returned, Said, Turn, export, import};
 
 /// A question about some subject, with where in the run it arises.
@@ -40,7 +40,10 @@ pub(crate) async fn run_tool(
     arguments: Arguments,
     context: Context,
 ) -> Result<ToolResult, String> {
-    ask::<Returned>(handler, about("run", &context, arguments)).await?.into_result()
+    match put(handler, about("run", &context, arguments)).await? {
+        Answer::Text(text) => Ok(text.into()),
+        json => json.read::<Returned>()?.into_result(),
+    }
 }
 
 pub(crate) async fn needs_approval(handler: u64, arguments: Arguments, context: Context) -> bool {

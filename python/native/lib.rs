@@ -1,10 +1,13 @@
 //! `depute._native`: the engine, for the Python package alone.
 //!
-//! No Rust thread ever touches a Python object. Descriptions come in as JSON. Whatever needs Python
+//! No run ever touches a Python object. Descriptions come in as JSON. Whatever needs Python
 //! code is posted to a mailbox, which Python empties on its own thread or event loop.
 
 mod agent;
 mod callbacks;
+#[cfg_attr(not(tokio_unstable), path = "unembedded.rs")]
+mod embedded;
+mod events;
 mod journal;
 mod mailbox;
 mod messages;

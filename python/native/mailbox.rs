@@ -2,18 +2,22 @@
 
 use std::io::{PipeReader, PipeWriter, Write};
 use std::os::fd::AsRawFd;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
 
 use depute::Event;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
+use crate::embedded::Embedded;
+use crate::events::Events;
 use crate::lock;
 use crate::run::Stopped;
+use crate::runtime::{self, GRACE, Task};
 
 tokio::task_local! {
     /// A run's tools, hooks and models are all polled by its one task.
@@ -21,8 +25,8 @@ tokio::task_local! {
 }
 
 pub(crate) enum Letter {
-    /// An unclosed JSON array, which grows until Python takes it.
-    Events(Vec<u8>),
+    /// These grow until Python takes them.
+    Events(Events),
     Question(Question),
     /// The question with this id no longer needs an answer.
     Withdrawn(u64),
@@ -32,17 +36,32 @@ pub(crate) enum Letter {
 struct Inbox {
     letters: Mutex<Vec<(u64, Letter)>>,
     pipe: (PipeReader, PipeWriter),
+    /// Python has been told to look, or is about to, and needs no other bell.
+    is_attended: AtomicBool,
 }
 
-/// Serves the runs of one thread or one event loop.
+impl Inbox {
+    fn ring(&self) {
+        if !self.is_attended.swap(true, Ordering::AcqRel) {
+            let _ = (&self.pipe.1).write(&[0]);
+        }
+    }
+}
+
+type Letters = Vec<(u64, Py<PyAny>)>;
+
+/// Serves the runs of one thread or one event loop. That of a loop has an engine of its own.
 #[pyclass(frozen)]
-pub(crate) struct Mailbox(Arc<Inbox>);
+#[derive(Clone)]
+pub(crate) struct Mailbox(Arc<Inbox>, Option<Arc<Embedded>>);
 
 #[pymethods]
 impl Mailbox {
     #[new]
-    fn new() -> PyResult<Self> {
-        Ok(Self(Arc::new(Inbox { letters: Mutex::default(), pipe: std::io::pipe()? })))
+    fn new(is_for_a_loop: bool) -> PyResult<Self> {
+        let inbox =
+            Inbox { letters: Mutex::default(), pipe: std::io::pipe()?, is_attended: false.into() };
+        Ok(Self(Arc::new(inbox), if is_for_a_loop { Embedded::start()? } else { None }))
     }
 
     /// Read a byte from this before each `take`.
@@ -51,11 +70,12 @@ impl Mailbox {
     }
 
     /// All letters so far, each with its job.
-    fn take(&self, py: Python) -> PyResult<Vec<(u64, Py<PyAny>)>> {
+    fn take(&self, py: Python) -> PyResult<Letters> {
+        self.0.is_attended.store(false, Ordering::Release);
         let letters = std::mem::take(&mut *lock(&self.0.letters));
         let open = |(job, letter)| {
             let opened = match letter {
-                Letter::Events(json) => (String::from_utf8_lossy(&json) + "]").into_py_any(py),
+                Letter::Events(events) => events.open(py),
                 Letter::Question(question) => question.into_py_any(py),
                 Letter::Withdrawn(id) => id.into_py_any(py),
                 Letter::Ended(stopped) => stopped.into_py_any(py),
@@ -64,11 +84,67 @@ impl Mailbox {
         };
         letters.into_iter().map(open).collect()
     }
+
+    /// For a loop that takes it on: what to watch beside the pipe.
+    fn attach(&self) -> Option<i32> {
+        self.1.as_ref().inspect(|engine| engine.forget_alarms())?.fd()
+    }
+
+    /// Gives an answer, lets the engine work, and takes the letters. It also says in how many
+    /// seconds to call again, if that is sooner than it has said before.
+    #[pyo3(signature = (question=None, answer=None))]
+    fn turn(
+        &self,
+        py: Python,
+        question: Option<&Question>,
+        answer: Option<Answer>,
+    ) -> PyResult<(Letters, Option<f64>)> {
+        let give = || {
+            question.zip(answer).into_iter().for_each(|(question, answer)| question.answer(answer))
+        };
+        let Some(engine) = &self.1 else {
+            give();
+            return Ok((self.take(py)?, None));
+        };
+        self.0.is_attended.store(true, Ordering::Release);
+        let wait = engine.turn(give);
+        Ok((self.take(py)?, wait.map(|wait| wait.as_secs_f64())))
+    }
+
+    /// Lets the engine work while its loop is blocked. The letters wait for the loop.
+    fn stand_in(&self) {
+        if let Some(engine) = &self.1 {
+            engine.turn(|| ());
+            engine.forget_alarms();
+            self.0.ring();
+        }
+    }
+
+    /// Makes the loop take a turn.
+    fn ring(&self) {
+        self.0.ring();
+    }
 }
 
 impl Mailbox {
     pub(crate) fn line(&self, job: u64) -> Line {
         Line { inbox: self.0.clone(), job }
+    }
+
+    pub(crate) fn spawn(&self, task: Task) -> std::io::Result<()> {
+        match &self.1 {
+            Some(engine) => engine.spawn(task).map_or(Ok(()), runtime::spawn),
+            None => runtime::spawn(task),
+        }
+    }
+
+    /// Waits, but not for long, until one of its runs has ended.
+    pub(crate) fn wait_for(&self, ended: &mpsc::Receiver<()>) {
+        match &self.1 {
+            Some(engine) => engine.finish(ended),
+            None => _ = ended.recv_timeout(GRACE),
+        }
+        self.0.ring();
     }
 }
 
@@ -81,27 +157,51 @@ pub(crate) struct Line {
 
 impl Line {
     pub(crate) fn post(&self, letter: Letter) {
-        let mut letters = lock(&self.inbox.letters);
-        letters.push((self.job, letter));
-        let is_first = letters.len() == 1;
-        drop(letters);
-        if is_first {
-            let _ = (&self.inbox.pipe.1).write(&[0]);
-        }
+        lock(&self.inbox.letters).push((self.job, letter));
+        self.inbox.ring();
     }
 
-    pub(crate) fn tell(&self, event: &Event) {
-        if let Some((job, Letter::Events(json))) = lock(&self.inbox.letters).last_mut()
+    pub(crate) fn tell(&self, event: Event, is_short: bool) {
+        if let Some((job, Letter::Events(events))) = lock(&self.inbox.letters).last_mut()
             && *job == self.job
         {
-            json.push(b',');
-            let _ = serde_json::to_writer(json, event);
-            return;
+            return events.list.push(event);
         }
-        let mut json = Vec::with_capacity(128);
-        json.push(b'[');
-        let _ = serde_json::to_writer(&mut json, event);
-        self.post(Letter::Events(json));
+        self.post(Letter::Events(Events { list: vec![event], is_short }));
+    }
+}
+
+/// What Python answers: the text that a tool returned, or JSON.
+pub(crate) enum Answer {
+    Text(String),
+    Json(Vec<u8>),
+}
+
+impl FromPyObject<'_, '_> for Answer {
+    type Error = PyErr;
+
+    fn extract(answer: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        Ok(match answer.cast::<PyString>() {
+            Ok(text) => Self::Text(match text.to_cow() {
+                Ok(text) => text.into(),
+                // Half a surrogate pair becomes `?`, as it does in JSON.
+                Err(_) => String::from_utf8_lossy(
+                    text.call_method1("encode", ("utf-8", "replace"))?.extract()?,
+                )
+                .into(),
+            }),
+            Err(_) => Self::Json(answer.extract::<&[u8]>()?.into()),
+        })
+    }
+}
+
+impl Answer {
+    pub(crate) fn read<T: DeserializeOwned>(self) -> Result<T, String> {
+        let read = match self {
+            Self::Text(text) => serde_json::from_value(text.into()),
+            Self::Json(json) => serde_json::from_slice(&json),
+        };
+        read.map_err(|error| error.to_string())
     }
 }
 
@@ -115,13 +215,13 @@ pub(crate) struct Question {
     handler: u64,
     #[pyo3(get)]
     json: String,
-    reply: Mutex<Option<oneshot::Sender<Vec<u8>>>>,
+    reply: Mutex<Option<oneshot::Sender<Answer>>>,
 }
 
 #[pymethods]
 impl Question {
-    fn answer(&self, json: &[u8]) {
-        lock(&self.reply).take().map(|reply| reply.send(json.into()));
+    fn answer(&self, answer: Answer) {
+        lock(&self.reply).take().map(|reply| reply.send(answer));
     }
 
     /// False once the run has been cancelled or the call has timed out.
@@ -135,6 +235,10 @@ pub(crate) async fn ask<T: DeserializeOwned>(
     handler: u64,
     about: impl Serialize,
 ) -> Result<T, String> {
+    put(handler, about).await?.read()
+}
+
+pub(crate) async fn put(handler: u64, about: impl Serialize) -> Result<Answer, String> {
     struct Withdrawal(Option<(Line, u64)>);
 
     impl Drop for Withdrawal {
@@ -151,6 +255,5 @@ pub(crate) async fn ask<T: DeserializeOwned>(
     let mut withdrawal = Withdrawal(Some((line, id)));
     let answer = answer.await;
     withdrawal.0 = None;
-    serde_json::from_slice(&answer.map_err(|_| "Python gave no answer")?)
-        .map_err(|error| error.to_string())
+    answer.map_err(|_| "Python gave no answer".into())
 }

@@ -89,8 +89,8 @@ impl Block {
         });
         match (self.r#type.as_str(), self.text, url) {
             ("text", Some(text), _) => Ok(text.into()),
-            ("image", _, Some(url)) => Ok(Media::image_url(&url).into()),
-            ("document", _, Some(url)) => Ok(Media::pdf_url(&url).into()),
+            ("image", _, Some(url)) => Ok(Media::image_url(url).into()),
+            ("document", _, Some(url)) => Ok(Media::pdf_url(url).into()),
             (kind, ..) => Err(format!("a block of type `{kind}` is incomplete or out of place")),
         }
     }

@@ -14,11 +14,12 @@ use tokio::sync::oneshot;
 
 use crate::agent::Agent;
 use crate::callbacks::Hook;
+use crate::events::ShortForm;
 use crate::journal::{Journal, Recording, StoredSession};
 use crate::mailbox::{LINE, Letter, Line, Mailbox};
 use crate::messages::{Blocks, Returned, export, import};
 use crate::settings::{Layer, apply};
-use crate::{Maybe, lock, mistake, read, runtime, write};
+use crate::{Maybe, lock, mistake, read, write};
 
 /// A session, and the messages that it was last given.
 #[pyclass(frozen)]
@@ -57,6 +58,11 @@ pub(crate) struct Stopped(pub(crate) Result<Outcome, Error>);
 
 #[pymethods]
 impl Stopped {
+    /// The answer and the agent that gave it, if the run is done.
+    fn answer(&self) -> Option<(&str, &str)> {
+        if let Ok(Outcome::Done(done)) = &self.0 { Some((&done.text, &done.agent)) } else { None }
+    }
+
     /// The last event, with what else an exception holds.
     fn json(&self) -> PyResult<String> {
         #[derive(Serialize)]
@@ -120,7 +126,7 @@ struct RunSpec {
     /// Where to branch the recording, which is otherwise replayed.
     fork: Option<ForkSpec>,
     budget: Option<Budget>,
-    is_cancelled: bool,
+
     mode: Option<String>,
     max_turns: Option<u32>,
     skip_planning_if_no_tools: Option<bool>,
@@ -233,7 +239,8 @@ pub(crate) struct Attachments<'py>(
     Option<PyRef<'py, Recording>>,
 );
 
-/// Starts a run whose letters go to `mailbox` under the number `job`.
+/// Starts a run whose letters go to `mailbox` under the number `job`. It is streamed in the
+/// `form` `short` or `whole`, if any, and does not start if that is `cancelled`.
 #[pyfunction]
 pub(crate) fn start(
     origin: Origin,
@@ -241,11 +248,11 @@ pub(crate) fn start(
     with: Attachments,
     mailbox: &Mailbox,
     job: u64,
-    streams: bool,
+    form: Option<&str>,
 ) -> PyResult<Job> {
     let (mut spec, Attachments(layer, hooks, session, journal, recording)) =
         (read::<RunSpec>(spec)?, with);
-    let is_cancelled = spec.is_cancelled;
+
     let run = match &origin {
         Origin::Agent(agent) => spec.begin(&agent.0, journal.as_deref(), recording.as_deref())?,
         Origin::Stopped(stopped) => match &stopped.0 {
@@ -267,23 +274,36 @@ pub(crate) fn start(
     });
     let ((cancel, cancelled), (ending, ended)) = (oneshot::channel(), mpsc::sync_channel(0));
     let run = hooks.iter().fold(run, |run, hook| run.hook(Hook::clone(hook))).cancel_on(cancelled);
-    let (line, cancel) = (mailbox.line(job), (!is_cancelled).then_some(cancel));
-    runtime::spawn(LINE.scope(line.clone(), async move {
-        let ended = if streams { relay(run, &line).await } else { Some(run.await) };
+    let (line, cancel) = (mailbox.line(job), (form != Some("cancelled")).then_some(cancel));
+    let streams = matches!(form, Some("short" | "whole"));
+    let short = (form == Some("short")).then(ShortForm::default);
+    mailbox.spawn(Box::pin(LINE.scope(line.clone(), async move {
+        let ended = if streams { relay(run, &line, short).await } else { Some(run.await) };
         ended.into_iter().for_each(|ended| line.post(Letter::Ended(Stopped(ended))));
         drop(ending);
-    }))?;
-    Ok(Job { process: std::process::id(), link: Mutex::new(Some((cancel, ended))) })
+    })))?;
+    Ok(Job {
+        process: std::process::id(),
+        mailbox: mailbox.clone(),
+        link: Mutex::new(Some((cancel, ended))),
+    })
 }
 
-async fn relay(run: Run, line: &Line) -> Option<Result<Outcome, Error>> {
+async fn relay(
+    run: Run,
+    line: &Line,
+    mut short: Option<ShortForm>,
+) -> Option<Result<Outcome, Error>> {
     let mut events = run.stream();
     loop {
         match events.next().await? {
             Event::Done(done) => return Some(Ok(Outcome::Done(done))),
             Event::Paused(paused) => return Some(Ok(Outcome::Paused(paused))),
             Event::Failed(error) => return Some(Err(error)),
-            event => line.tell(&event),
+            event => match &mut short {
+                Some(form) => form.pick(event).into_iter().for_each(|event| line.tell(event, true)),
+                None => line.tell(event, false),
+            },
         }
     }
 }
@@ -295,6 +315,7 @@ type Cancel = Option<oneshot::Sender<()>>;
 #[pyclass(frozen)]
 pub(crate) struct Job {
     process: u32,
+    mailbox: Mailbox,
     link: Mutex<Option<(Cancel, mpsc::Receiver<()>)>>,
 }
 
@@ -302,13 +323,12 @@ pub(crate) struct Job {
 impl Job {
     /// Returns once the run has stopped, so that its session is up to date.
     fn cancel(&self, python: Python) {
-        let link = lock(&self.link).take().filter(|_| self.process == std::process::id());
-        if let Some((cancel, ended)) =
-            link.filter(|(_, ended)| ended.try_recv() == Err(mpsc::TryRecvError::Empty))
+        let Some((cancel, ended)) = lock(&self.link).take() else { return };
+        if ended.try_recv() == Err(mpsc::TryRecvError::Empty) && self.process == std::process::id()
         {
             drop(cancel);
             // A journal that is written in Python has yet to store the ending.
-            let _ = python.detach(move || ended.recv_timeout(runtime::GRACE));
+            python.detach(move || self.mailbox.wait_for(&ended));
         }
     }
 }

@@ -1,5 +1,7 @@
-//! The thread on which all runs are driven. It starts at first use, and again after a fork.
+//! The thread on which blocking runs are driven. It starts at first use, and again after a fork.
 
+use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::time::Duration;
 
@@ -7,10 +9,13 @@ use pyo3::prelude::*;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
+use crate::embedded::Embedded;
 use crate::lock;
 
 /// How long Python waits for runs to be cancelled. That takes microseconds.
 pub(crate) const GRACE: Duration = Duration::from_secs(2);
+
+pub(crate) type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 struct Engine {
     process: u32,
@@ -20,6 +25,7 @@ struct Engine {
 }
 
 static ENGINE: Mutex<Option<Engine>> = Mutex::new(None);
+static PAUSES: AtomicUsize = AtomicUsize::new(0);
 
 /// Takes the engine out. One that came with a fork has no thread, and must not be touched.
 fn take(slot: &mut Option<Engine>) -> Option<Engine> {
@@ -75,12 +81,19 @@ pub(crate) struct Pause {
 /// The thread at the other end did not come with a fork, and may have held the channel's lock.
 impl Drop for Pause {
     fn drop(&mut self) {
+        PAUSES.fetch_sub(1, Ordering::Relaxed);
         std::mem::forget(self.resume.take_if(|_| self.process != std::process::id()));
     }
 }
 
+#[cfg(tokio_unstable)]
+pub(crate) fn is_paused() -> bool {
+    PAUSES.load(Ordering::Relaxed) > 0
+}
+
 #[pyfunction]
 pub(crate) fn pause() -> Pause {
+    PAUSES.fetch_add(1, Ordering::Relaxed);
     let ((paused, is_paused), (resume, resumed)) = (mpsc::channel::<()>(), mpsc::channel());
     if let Some(engine) =
         lock(&ENGINE).as_ref().filter(|engine| engine.process == std::process::id())
@@ -97,6 +110,7 @@ pub(crate) fn pause() -> Pause {
 /// Drops every run in flight, so that no command outlives the interpreter.
 #[pyfunction]
 pub(crate) fn shutdown() {
+    Embedded::stop_all();
     if let Some(Engine { stop, stopped, .. }) = take(&mut lock(&ENGINE)) {
         drop(stop);
         let _ = stopped.recv_timeout(GRACE);

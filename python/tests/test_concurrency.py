@@ -14,7 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from depute import Agent, ManagerAgent, OrchestratorAgent, Session, SubAgent
+from depute import (
+    Agent,
+    ManagerAgent,
+    Model,
+    OrchestratorAgent,
+    ProviderError,
+    Session,
+    SubAgent,
+)
 from depute.testing import ScriptedModel, call
 
 USERS = [f"user-{number:02}" for number in range(50)]
@@ -207,6 +215,44 @@ def test_leaving_a_stream_at_a_call_does_not_run_it():
     assert next(events)["type"] == "tool_call"
     events.close()
     assert ran == []
+
+
+def test_a_blocking_run_gets_the_slot_that_its_loop_holds(server):
+    released = threading.Event()
+    server.script(lambda _: released.wait(30) and "First.", "Second.")
+    agent = Agent(Model("openai:m", max_concurrent=1))
+
+    async def main():
+        first = asyncio.ensure_future(agent.arun("One"))
+        while not server.requests:
+            await asyncio.sleep(0.001)
+        released.set()
+        return agent.run("Two"), await first
+
+    assert asyncio.run(main()) == ("Second.", "First.")
+
+
+def test_timers_fire_in_one_loop_after_another(server):
+    released = threading.Event()
+    agent = Agent(Model("openai:m", timeout=0.05, retries=1))
+    for _ in range(3):
+        server.script(503, lambda _: released.wait(30) and "Late.")
+        with pytest.raises(ProviderError) as caught:
+            asyncio.run(asyncio.wait_for(agent.arun("Go"), 20))
+        assert caught.value.kind == "timeout"
+    released.set()
+
+
+def test_loops_on_many_threads_share_an_agent(server):
+    server.otherwise = lambda request: request["messages"][-1]["content"]
+    agent = Agent(Model("openai:m", max_concurrent=3))
+
+    async def ask(user):
+        return await asyncio.gather(*(agent.arun(f"{user} {n}") for n in range(3)))
+
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda user: asyncio.run(ask(user)), USERS))
+    assert answers == [[f"{user} {n}" for n in range(3)] for user in USERS]
 
 
 PRELUDE = """

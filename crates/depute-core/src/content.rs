@@ -85,7 +85,7 @@ pub(crate) fn join<'a>(mut texts: impl Iterator<Item = &'a str>) -> Cow<'a, str>
 pub struct Media {
     is_pdf: bool,
     /// Bytes are kept as a `data:` URL, the form in which they are logged and sent.
-    url: Arc<str>,
+    url: Arc<String>,
 }
 
 impl Media {
@@ -101,18 +101,19 @@ impl Media {
             _ => return Err(Failure::setup("it is not a PNG, JPEG, GIF, WebP or PDF file")),
         };
         let mut url = format!("data:{kind};base64,");
+        url.reserve_exact(bytes.len().div_ceil(3) * 4);
         STANDARD.encode_string(bytes, &mut url);
         Ok(Self { is_pdf: kind == PDF, url: url.into() })
     }
 
     /// An image at a web or `data:` URL.
-    pub fn image_url(url: &str) -> Self {
-        Self { is_pdf: false, url: url.into() }
+    pub fn image_url(url: impl Into<String>) -> Self {
+        Self { is_pdf: false, url: Arc::new(url.into()) }
     }
 
     /// A PDF at a web or `data:` URL.
-    pub fn pdf_url(url: &str) -> Self {
-        Self { is_pdf: true, url: url.into() }
+    pub fn pdf_url(url: impl Into<String>) -> Self {
+        Self { is_pdf: true, url: Arc::new(url.into()) }
     }
 
     /// Whether it is a PDF and not an image.

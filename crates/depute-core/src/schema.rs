@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use jsonschema::Validator;
+use jsonschema::{Draft, Validator};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
@@ -12,6 +12,19 @@ use serde_json::value::RawValue;
 use crate::message::raw_json;
 
 const MOST_FAULTS: usize = 5;
+/// Parts of the keywords that drafts 7 and 2020-12 do not read alike.
+const DIFFER_BY_DRAFT: [&str; 10] = [
+    "\"$",
+    "\"items\":[",
+    "prefixItems",
+    "additionalItems",
+    "\"dependen",
+    "unevaluated",
+    "Contains\"",
+    "contentMediaType",
+    "contentEncoding",
+    "contentSchema",
+];
 
 /// A JSON Schema, encoded once and compiled when it is first needed.
 #[derive(Clone)]
@@ -57,7 +70,12 @@ impl Schema {
 
     fn validator(&self) -> Result<&Validator, String> {
         let compile = || {
-            let built = jsonschema::options().offline().build(&self.0.value);
+            let mut options = jsonschema::options().offline();
+            // The first schema costs far less to compile as draft 7, and most mean the same in it.
+            if !DIFFER_BY_DRAFT.iter().any(|keyword| self.as_str().contains(keyword)) {
+                options = options.with_draft(Draft::Draft7).should_validate_formats(false);
+            }
+            let built = options.build(&self.0.value);
             built.map_err(|error| format!("not a valid JSON Schema: {}", describe(&error)))
         };
         self.0.validator.get_or_init(compile).as_ref().map_err(Clone::clone)

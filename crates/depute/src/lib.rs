@@ -28,6 +28,7 @@
 
 mod agent;
 mod context;
+#[cfg(feature = "files")]
 mod dotenv;
 mod error;
 mod event;
@@ -40,9 +41,12 @@ mod recording;
 mod run;
 mod session;
 mod settings;
+#[cfg(feature = "files")]
 mod skill;
+#[cfg(feature = "files")]
 mod team_file;
 pub mod testing;
+#[cfg(feature = "files")]
 mod text_file;
 mod tool;
 
@@ -56,6 +60,7 @@ pub use depute_core::{
     Reply, Request, RunId, Schema, Stage, ToolCall, ToolResult, Usage,
 };
 pub use depute_macros::{tool, tools};
+#[cfg(feature = "files")]
 pub use dotenv::read_dotenv;
 pub use error::Error;
 pub use event::{AgentPath, Call, Event};
@@ -72,9 +77,13 @@ pub use run::{Events, Run};
 pub use serde_json::json;
 pub use session::{Session, StoredSession};
 pub use settings::{Closing, Settings};
+#[cfg(feature = "files")]
 pub use skill::Skill;
+#[cfg(feature = "files")]
 pub use team_file::TeamFile;
-pub use tool::{Command, Tool};
+#[cfg(feature = "files")]
+pub use tool::Command;
+pub use tool::Tool;
 pub use {schemars, serde, serde_json};
 
 #[doc(hidden)]

@@ -5,14 +5,15 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 
-use crate::{Agent, Failure, Live, Model, Provider, Recording, Reply, Request, lock};
+use crate::{Failure, Live, Model, Provider, Reply, Request, lock};
 
 /// Replays an exported run, and panics with a diff if this team would take any step differently.
 ///
-/// For a run that needs dependencies, hooks or overrides, use [`Agent::replay`].
+/// For a run that needs dependencies, hooks or overrides, use [`Agent::replay`](crate::Agent::replay).
+#[cfg(feature = "files")]
 #[expect(clippy::panic, reason = "it is an assertion")]
-pub async fn assert_replays(agent: &Agent, path: impl AsRef<std::path::Path>) {
-    let recording = Recording::open(path).unwrap_or_else(|error| panic!("{error}"));
+pub async fn assert_replays(agent: &crate::Agent, path: impl AsRef<std::path::Path>) {
+    let recording = crate::Recording::open(path).unwrap_or_else(|error| panic!("{error}"));
     match agent.replay(&recording).await {
         Err(error) if !recording.ends_in(&error) => panic!("{error}"),
         _ => {}

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, Union, overload
 
 from . import _encoding, _native
 from ._errors import SetupError
-from ._events import Summary
 from ._hooks import Attached, Observer
 from ._journal import Recording, StoredSession, as_journal, as_recording
 from ._member import INHERITED, Link, Member, Team, needing_deps
@@ -196,11 +194,8 @@ class Agent(Member, Generic[T]):
         **options: Unpack[RunOptions],
     ) -> T:
         """Run to the end and return the answer. `prepare(...).result()` also has usage and cost."""
-        return (
-            self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
-            .result()
-            .output
-        )
+        run = self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
+        return run._output(run._wait())
 
     async def arun(
         self,
@@ -211,9 +206,8 @@ class Agent(Member, Generic[T]):
         **options: Unpack[RunOptions],
     ) -> T:
         """The same as `run`, without blocking the event loop."""
-        return (
-            await self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
-        ).output
+        run = self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
+        return run._output(await run._arrive())
 
     def stream(
         self,
@@ -224,16 +218,15 @@ class Agent(Member, Generic[T]):
         *,
         nested: bool = False,
         **options: Unpack[RunOptions],
-    ) -> Iterator[Json]:
+    ) -> Generator[Json, None, None]:
         """Yield this agent's `text_delta`, `tool_call`, `tool_result` and `done` events.
 
         With `nested`, yield every event of every agent, as iterating a `Run` does.
         """
         run = self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
-        with contextlib.closing(run.__iter__()) as events:
-            yield from events if nested else filter(None, map(Summary(), events))
+        return run._events("whole" if nested else "short")
 
-    async def astream(
+    def astream(
         self,
         prompt: Prompt,
         max_iterations: int | None = None,
@@ -242,18 +235,10 @@ class Agent(Member, Generic[T]):
         *,
         nested: bool = False,
         **options: Unpack[RunOptions],
-    ) -> AsyncIterator[Json]:
+    ) -> AsyncGenerator[Json, None]:
         """The same as `stream`, without blocking the event loop."""
-        events = self.prepare(
-            prompt, max_iterations, on_tool_call, on_iteration, **options
-        ).__aiter__()
-        summarise = Summary()
-        try:
-            async for event in events:
-                if shown := event if nested else summarise(event):
-                    yield shown
-        finally:
-            await events.aclose()
+        run = self.prepare(prompt, max_iterations, on_tool_call, on_iteration, **options)
+        return run._async_events("whole" if nested else "short")
 
     def prepare(
         self,

@@ -22,6 +22,14 @@ def _simplify(value: object) -> Any:
 _write = json.JSONEncoder(ensure_ascii=False, default=_simplify).encode
 
 
+_read = json.JSONDecoder().raw_decode
+
+
+def decode(text: str) -> Any:
+    """The engine's JSON, which has no white space around it to look for."""
+    return _read(text)[0]
+
+
 def encode(value: object) -> bytes:
     """JSON bytes. Half a surrogate pair, as in an undecodable file name, becomes `?`."""
     return _write(value).encode("utf-8", "replace")

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import abc
 import contextvars
+import inspect
 import itertools
-import json
 import threading
 import weakref
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TYPE_CHECKING, Any, NamedTuple, Union
 
 from . import _native
-from ._encoding import encode
+from ._encoding import decode, encode
 
 if TYPE_CHECKING:
     import asyncio
     import concurrent.futures
+
+    Task = Union[asyncio.Future[None], concurrent.futures.Future[None]]
 
 GRACE_SECONDS = 2
 
@@ -27,10 +29,12 @@ class Work(NamedTuple):
     start: Callable[[], Any]
     """Calls the user's code, which may return an awaitable."""
     finish: Callable[[Any], object]
-    """Makes the answer from what that code returned."""
+    """Makes the answer from what that code returned: a tool's text, or a value for JSON."""
     recover: Callable[[Exception], object] | None = None
     """Makes the answer from what it raised. An exception that this leaves ends the run."""
     may_block: bool = False
+    is_async: bool = False
+    """`start` is known to return an awaitable."""
 
 
 class Handler(abc.ABC):
@@ -57,17 +61,18 @@ class Flight:
         tool_errors: dict[str, Exception],
         loop: asyncio.AbstractEventLoop | None,
         uses_threads: bool,
+        answer_on_loop: Callable[[_native.Question, str | bytes], None] = _native.Question.answer,
     ) -> None:
         self.deps = deps
         self.tool_errors = tool_errors
         self.fatal: BaseException | None = None
         self.job: _native.Job | None = None
-        self.tasks: dict[int, asyncio.Future[None] | concurrent.futures.Future[None]] = {}
+        self.tasks: dict[int, Task] = {}
         self.helpers: set[Handler] = set()
         """Handlers that live no longer than the run."""
         self._loop = loop
         self._thread = threading.get_ident() if loop else None
-        self._uses_threads = uses_threads
+        self._uses_threads, self._answer_on_loop = uses_threads, answer_on_loop
         self._helper: threading.Thread | None = None
         self._lock = threading.Lock()
 
@@ -78,10 +83,12 @@ class Flight:
                 task.cancel()
             return
         try:
-            work = Handler._known[letter.handler]._work(json.loads(letter.json), self)
+            work = Handler._known[letter.handler]._work(decode(letter.json), self)
         except BaseException as error:
             return self._abort(error)
-        if work.may_block and self._uses_threads:
+        if work.is_async:
+            self._schedule(letter, work, work.start)
+        elif work.may_block and self._uses_threads:
             # A pool would cap a crowd, and would hold up the interpreter's exit.
             arguments = (self._perform, letter, work)
             threading.Thread(
@@ -89,6 +96,12 @@ class Flight:
             ).start()
         else:
             self._perform(letter, work)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
         """Cancel whatever is still under way."""
@@ -107,44 +120,48 @@ class Flight:
         try:
             value = work.start()
             if hasattr(type(value), "__await__"):
-                self._schedule(question, work, value)
+                task = self._schedule(question, work, lambda: value)
+                if inspect.iscoroutine(value):
+                    task.add_done_callback(lambda _: _close_if_unstarted(value))
             else:
-                question.answer(encode(work.finish(value)))
+                question.answer(_packed(work.finish(value)))
         except BaseException as error:
             self._fail(question, work, error)
 
-    def _schedule(self, question: _native.Question, work: Work, pending: Awaitable[Any]) -> None:
-        import asyncio
-
-        has_begun = False
-
-        async def conclude() -> None:
-            nonlocal has_begun
-            has_begun = True
-            try:
-                question.answer(encode(work.finish(await pending)))
-            except asyncio.CancelledError:
-                if question.is_open():
-                    self._fail(question, work, RuntimeError("it was cancelled"))
-            except GeneratorExit:
-                raise
-            except BaseException as error:
-                self._fail(question, work, error)
-
-        def forget(_: object) -> None:
-            self.tasks.pop(question.id, None)
-            if not has_begun and asyncio.iscoroutine(pending):
-                pending.close()
-
-        with self._lock:
-            loop = self._loop = self._loop or self._start_helper()
-        task: asyncio.Future[None] | concurrent.futures.Future[None]
-        if threading.get_ident() == self._thread:
-            task = loop.create_task(conclude())
+    def _schedule(
+        self, question: _native.Question, work: Work, start: Callable[[], Awaitable[Any]]
+    ) -> Task:
+        task: Task
+        if self._loop and threading.get_ident() == self._thread:
+            task = self._loop.create_task(self._conclude(question, work, start))
         else:
-            task = asyncio.run_coroutine_threadsafe(conclude(), loop)
+            import asyncio
+
+            with self._lock:
+                loop = self._loop = self._loop or self._start_helper()
+            task = asyncio.run_coroutine_threadsafe(self._conclude(question, work, start), loop)
         self.tasks[question.id] = task
-        task.add_done_callback(forget)
+        return task
+
+    async def _conclude(
+        self, question: _native.Question, work: Work, start: Callable[[], Awaitable[Any]]
+    ) -> None:
+        try:
+            answer = _packed(work.finish(await start())) if question.is_open() else None
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            import asyncio
+
+            if not isinstance(error, asyncio.CancelledError):
+                self._fail(question, work, error)
+            elif question.is_open():
+                self._fail(question, work, RuntimeError("it was cancelled"))
+            return
+        finally:
+            self.tasks.pop(question.id, None)
+        if answer is not None:
+            self._answer_on_loop(question, answer)
 
     def _start_helper(self) -> asyncio.AbstractEventLoop:
         """A loop for a sync run's async tools. The caller's own, if it has one, is blocked."""
@@ -174,3 +191,12 @@ class Flight:
         self.fatal = self.fatal or error
         if self.job:
             self.job.cancel()
+
+
+def _packed(answer: object) -> str | bytes:
+    return answer if isinstance(answer, str) else encode(answer)
+
+
+def _close_if_unstarted(coroutine: Coroutine[Any, Any, Any]) -> None:
+    if inspect.getcoroutinestate(coroutine) == inspect.CORO_CREATED:
+        coroutine.close()

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import functools
 import json
 import os
+import sys
 import warnings
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Generic
+from typing import Any, Generic, Literal, Optional, cast
 
 from . import _encoding, _native
 from ._errors import Paused, SetupError, of_kind
 from ._flight import GRACE_SECONDS, Flight
 from ._values import Budget, Json, Result, T, ToolCall, Usage, Waiting
 
+Form = Optional[Literal["whole", "short"]]
+"""Every event of every agent, or four kinds of event of the agent that was called."""
 NO_ATTACHMENTS: _native.Attachments = ([None] * 4, (), None, None, None)
 
 
@@ -91,68 +95,83 @@ class Run(Generic[T]):
 
     def result(self) -> Result[T]:
         """Run to the end on this thread."""
-        result: Result[T] = deque(self._events(streams=False), maxlen=1)[0]["result"]
-        return result
+        return self._result(self._wait())[0]
 
     def __iter__(self) -> Generator[Json, None, None]:
-        return self._events(streams=True)
+        return self._events("whole")
 
     def __await__(self) -> Generator[Any, None, Result[T]]:
-        return self._result().__await__()
+        stopped = yield from self._arrive().__await__()
+        return self._result(stopped)[0]
 
     def __aiter__(self) -> AsyncGenerator[Json, None]:
-        return self._async_events(streams=True)
+        return self._async_events("whole")
 
-    async def _result(self) -> Result[T]:
-        result: Result[T] = [event async for event in self._async_events(streams=False)][-1][
-            "result"
-        ]
-        return result
+    def _wait(self) -> _native.Stopped:
+        stopped: _native.Stopped = deque(self._events(None), maxlen=1)[0]
+        return stopped
 
-    def _events(self, streams: bool) -> Generator[Json, None, None]:
-        mailbox, stopped = _native.Mailbox(), None
-        with self._under_way(None, mailbox, 0, streams) as flight:
+    async def _arrive(self) -> _native.Stopped:
+        arrival = self._async_events(None)
+        stopped: _native.Stopped = await arrival.__anext__()
+        async for _ in arrival:
+            pass
+        return stopped
+
+    def _events(self, form: Form) -> Generator[Any, None, None]:
+        """The events in this form. With none, it yields only how the run stopped."""
+        mailbox, stopped = _native.Mailbox(False), None
+        post = sys.modules.get(f"{__package__}._post")
+        office = post and post.blocked_office()
+        flight = Flight(
+            self._setting.deps, self._setting.tool_errors, None, self._setting.is_parallel
+        )
+        with self._setting.around() as session, self._start(flight, session, mailbox, 0, form):
             while stopped is None:
+                if office:
+                    office.stand_in_until(mailbox.fileno())
                 # Waiting in Python's own call is what lets Ctrl-C and other threads in.
                 os.read(mailbox.fileno(), 1)
                 for _, letter in mailbox.take():
-                    if isinstance(letter, str):
-                        yield from json.loads(letter)
+                    if isinstance(letter, list):
+                        for event in letter:
+                            yield event if type(event) is dict else _read(event, form)
                     elif isinstance(letter, _native.Stopped):
                         stopped = letter
                     else:
                         flight.handle(letter)
-        yield self._conclude(stopped, flight)
+        yield self._last(stopped, flight, form)
 
-    async def _async_events(self, streams: bool) -> AsyncGenerator[Json, None]:
-        import asyncio
-
-        from ._post import office_of
-
+    async def _async_events(self, form: Form) -> AsyncGenerator[Any, None]:
+        asyncio, office_of = _asyncio()
         loop, context = asyncio.get_running_loop(), contextvars.copy_context()
         office, stopped = office_of(loop), None
+        flight = Flight(self._setting.deps, self._setting.tool_errors, loop, True, office.turn)
         letters: deque[_native.Letter] = deque()
-        arrival: asyncio.Future[None] = loop.create_future()
+        arrival = None
 
         def receive(letter: _native.Letter) -> None:
             # A stream's questions keep their place, so a tool starts after its event is read.
-            if not streams and isinstance(letter, (_native.Question, int)):
+            if not form and isinstance(letter, (_native.Question, int)):
                 return context.copy().run(flight.handle, letter)
             letters.append(letter)
-            if not arrival.done():
+            if arrival and not arrival.done():
                 arrival.set_result(None)
 
         job = next(office.numbers)
-        with self._under_way(loop, office.mailbox, job, streams) as flight:
+        with (
+            self._setting.around() as session,
+            self._start(flight, session, office.mailbox, job, form),
+        ):
             office.recipients[job] = receive
             try:
+                office.turn()
                 while stopped is None:
                     if not letters:
-                        await arrival
-                        arrival = loop.create_future()
-                    elif isinstance(letter := letters.popleft(), str):
-                        for event in json.loads(letter):
-                            yield event
+                        await (arrival := loop.create_future())
+                    elif isinstance(letter := letters.popleft(), list):
+                        for event in letter:
+                            yield event if type(event) is dict else _read(event, form)
                     elif isinstance(letter, _native.Stopped):
                         stopped = letter
                     else:
@@ -165,46 +184,50 @@ class Run(Generic[T]):
                 raise
             finally:
                 del office.recipients[job]
-        yield self._conclude(stopped, flight)
+        yield self._last(stopped, flight, form)
 
-    @contextlib.contextmanager
-    def _under_way(
-        self, loop: Any, mailbox: _native.Mailbox, job: int, streams: bool
-    ) -> Generator[Flight, None, None]:
+    def _start(
+        self,
+        flight: Flight,
+        own_session: _native.Session | None,
+        mailbox: _native.Mailbox,
+        job: int,
+        form: Form,
+    ) -> Flight:
         if self._is_used:
             raise SetupError("this run has been started already; prepare another")
-        self._is_used, setting = True, self._setting
-        flight = Flight(
-            setting.deps, setting.tool_errors, loop, uses_threads=bool(loop) or setting.is_parallel
-        )
-        with setting.around() as own_session:
-            layer, hooks, session, journal, recording = self._attachments
-            attachments = (layer, hooks, own_session or session, journal, recording)
-            spec = _encoding.encode({**self._spec, "is_cancelled": self._is_cancelled})
-            flight.job = self._job = _native.start(
-                self._origin, spec, attachments, mailbox, job, streams
-            )
-            if self._is_cancelled:
-                self.cancel()
-            try:
-                yield flight
-            finally:
-                flight.close()
+        self._is_used = True
+        layer, hooks, session, journal, recording = self._attachments
+        attachments = (layer, hooks, own_session or session, journal, recording)
+        spec, way = _encoding.encode(self._spec), "cancelled" if self._is_cancelled else form
+        flight.job = self._job = _native.start(self._origin, spec, attachments, mailbox, job, way)
+        if self._is_cancelled:
+            self.cancel()
+        return flight
 
-    def _conclude(self, stopped: _native.Stopped, flight: Flight) -> Json:
+    def _last(self, stopped: _native.Stopped, flight: Flight, form: Form) -> _native.Stopped | Json:
         if flight.fatal:
             raise flight.fatal
-        last: Json = json.loads(stopped.json())
-        if last["type"] != "done":
-            raise self._error(stopped, last)
-        text, agent, read = last["text"], last["agent"], self._setting.read_output
-        by_agent = {name: Usage(**usage) for name, usage in last["usage_by_agent"].items()}
-        output = read(text, agent) if read else text
-        usage, errors = Usage(**last["usage"]), self._setting.tool_errors
-        last["result"] = Result(
-            output, text, last["run"], agent, usage, by_agent, errors, stopped.messages
+        if not form:
+            return stopped
+        result, last = self._result(stopped)
+        return (
+            {**last, "result": result} if form == "whole" else {"type": "done", "text": result.text}
         )
-        return last
+
+    def _output(self, stopped: _native.Stopped) -> T:
+        if (answer := stopped.answer()) is None:
+            raise self._error(stopped, json.loads(stopped.json()))
+        read = self._setting.read_output
+        output: T = read(*answer) if read else cast(T, answer[0])
+        return output
+
+    def _result(self, stopped: _native.Stopped) -> tuple[Result[T], Json]:
+        """The result, and the `done` event."""
+        output, last = self._output(stopped), json.loads(stopped.json())
+        by_agent = {name: Usage(**usage) for name, usage in last["usage_by_agent"].items()}
+        facts = (last["text"], last["run"], last["agent"], Usage(**last["usage"]), by_agent)
+        return Result(output, *facts, self._setting.tool_errors, stopped.messages), last
 
     def _error(self, stopped: _native.Stopped, last: Json) -> Exception:
         kind, setting = last.get("kind", "paused"), self._setting
@@ -225,3 +248,23 @@ class Run(Generic[T]):
         if isinstance(error, Paused):
             error.waiting = waiting
         return error
+
+
+def _read(text: str, form: Form) -> Json:
+    event: Json = _encoding.decode(text)
+    if form == "whole":
+        return event
+    if event["type"] == "tool_call":
+        call = ToolCall(event["id"], event["name"], event["arguments"])
+        return {"type": "tool_call", "tool_call": call}
+    return {key: event[key] for key in ("type", "id", "name", "content", "is_error")}
+
+
+@functools.cache
+def _asyncio() -> Any:
+    """It takes as long to import as all of this package."""
+    import asyncio
+
+    from ._post import office_of
+
+    return asyncio, office_of

@@ -26,7 +26,8 @@ class Signature:
         code = _code_behind(function)
         if inspect.isasyncgenfunction(code):
             raise SetupError("an async generator cannot be a tool; return a list instead")
-        self.is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(code)
+        self.is_coroutine = inspect.iscoroutinefunction(function)
+        self.is_async = self.is_coroutine or inspect.iscoroutinefunction(code)
         self.doc = _docstrings.read(_doc(function))
         self._is_lenient = has_schema or self.doc.schema is not None
         self._reader = Reader()

@@ -105,7 +105,7 @@ class _Clerk(Handler):
 @functools.cache
 def _mailbox(process: int) -> _native.Mailbox:
     """The mailbox of this process's custom journals, with a thread that empties it."""
-    mailbox, flight = _native.Mailbox(), Flight(None, {}, None, uses_threads=False)
+    mailbox, flight = _native.Mailbox(False), Flight(None, {}, None, uses_threads=False)
 
     def serve() -> None:
         while os.read(mailbox.fileno(), 1):

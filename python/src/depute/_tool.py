@@ -146,10 +146,15 @@ class Tool(Handler):
         assert signature
         return Work(
             lambda: signature.bind(arguments, lambda: Context(flight.deps, *place))(),
-            _encoding.result,
+            _returned,
             note,
-            may_block=not signature.is_async,
+            not signature.is_async,
+            signature.is_coroutine,
         )
+
+
+def _returned(value: object) -> object:
+    return value if type(value) is str else _encoding.result(value)
 
 
 def definitions(native: _native.Tool) -> list[Json]:

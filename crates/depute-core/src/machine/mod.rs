@@ -210,8 +210,8 @@ impl Machine {
     }
 
     /// What each agent has spent on its own model calls.
-    pub fn usage_by_agent(&self) -> &BTreeMap<Arc<str>, Usage> {
-        &self.spending.by_agent
+    pub fn usage_by_agent(&self) -> BTreeMap<Arc<str>, Usage> {
+        self.spending.by_agent.iter().cloned().collect()
     }
 
     /// Fills the gaps in the log's budget from the team's, and returns the budget in force.

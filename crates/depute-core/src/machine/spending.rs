@@ -1,6 +1,5 @@
 //! What a run has spent, and whether its budget allows more.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::spec::Rates;
@@ -9,7 +8,7 @@ use crate::{Budget, ErrorKind, Failure, FrameId, Usage};
 #[derive(Debug, Default)]
 pub(super) struct Spending {
     pub(super) budget: Budget,
-    pub(super) by_agent: BTreeMap<Arc<str>, Usage>,
+    pub(super) by_agent: Vec<(Arc<str>, Usage)>,
     pub(super) tool_calls: u64,
     /// The model calls that have ended. Tokens that no provider counted are estimated.
     spent: Outlay,
@@ -32,7 +31,7 @@ pub(super) struct Outlay {
 impl Spending {
     pub(super) fn total(&self) -> Usage {
         let mut total = Usage::default();
-        self.by_agent.values().for_each(|usage| total += *usage);
+        self.by_agent.iter().for_each(|(_, usage)| total += *usage);
         total
     }
 
@@ -112,7 +111,13 @@ impl Spending {
         self.spent.add(Outlay { calls: 1, tokens, cost: usage.cost.unwrap_or(0.0) });
         self.output_tokens += usage.output_tokens as f64;
         self.unpriced_tokens += if usage.cost.is_none() { tokens } else { 0.0 };
-        *self.by_agent.entry(agent).or_default() += usage;
+        match self.by_agent.iter_mut().find(|(known, _)| *known == agent) {
+            Some((_, total)) => *total += usage,
+            None => {
+                self.by_agent.reserve_exact(1);
+                self.by_agent.push((agent, usage));
+            }
+        }
     }
 
     pub(super) fn check_tool_call(&self) -> Result<(), Failure> {

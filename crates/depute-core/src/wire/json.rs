@@ -23,6 +23,18 @@ impl Writer<'_> {
         self
     }
 
+    /// Appends a string that may be megabytes of Base64, in which nothing needs escaping.
+    pub(super) fn bulk(&mut self, text: &str) -> &mut Self {
+        // With no early exit inside a chunk, the test compiles to vector instructions.
+        let is_special = |byte: u8| (byte < b' ') | (byte == b'"') | (byte == b'\\');
+        let mut chunks = text.as_bytes().chunks(256);
+        if chunks.any(|chunk| chunk.iter().fold(false, |found, byte| found | is_special(*byte))) {
+            return self.value(text);
+        }
+        self.0.reserve(text.len() + 1024);
+        self.raw("\"").raw(text).raw("\"")
+    }
+
     /// Appends a comma, unless this is the start of an array or object.
     pub(super) fn next(&mut self) -> &mut Self {
         match self.0.last() {

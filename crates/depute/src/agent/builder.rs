@@ -12,9 +12,9 @@ use serde_json::Value;
 use super::delegation::{delegate_name, handoff_tool, slug};
 use super::{Agent, Charter, Member, Team};
 use crate::settings::Profile;
-use crate::{
-    ContextMode, Error, History, Hook, Model, Schema, Settings, Skill, Stage, Tool, ToolKind, skill,
-};
+use crate::{ContextMode, Error, History, Hook, Model, Schema, Settings, Stage, Tool, ToolKind};
+#[cfg(feature = "files")]
+use crate::{Skill, skill};
 
 /// Describes an [`Agent`]. Mistakes are reported by [`build`](Self::build).
 #[must_use]
@@ -85,11 +85,13 @@ impl AgentBuilder {
     }
 
     /// Adds a skill.
+    #[cfg(feature = "files")]
     pub fn skill(self, skill: Skill) -> Self {
         self.skills([skill])
     }
 
     /// Adds several skills.
+    #[cfg(feature = "files")]
     pub fn skills(self, skills: impl IntoIterator<Item = Skill>) -> Self {
         self.change(|agent| agent.skills.extend(skills))
     }
@@ -222,16 +224,23 @@ impl Member {
         Ok(Agent::leading(member, Arc::new(team), Charter::default()))
     }
 
+    #[cfg(feature = "files")]
+    fn offer_skills(&mut self) -> Result<(), String> {
+        if let Some(name) = first_repeat(self.skills.iter().map(Skill::name)) {
+            return Err(format!("two of its skills are named `{name}`; rename one"));
+        }
+        let menu = self.skills.iter().map(|s| format!("\n- {}: {}", s.name(), s.description()));
+        self.skill_menu = menu.collect();
+        self.tools.extend((!self.skills.is_empty()).then(|| skill::loader(self.skills.clone())));
+        Ok(())
+    }
+
     fn complete_tools(&mut self) -> Result<(), String> {
         if self.is_orchestrator {
             self.tools = self.tools.drain(..).map(as_specialist).collect();
         }
-        if let Some(name) = first_repeat(self.skills.iter().map(Skill::name)) {
-            return Err(format!("two of its skills are named `{name}`; rename one"));
-        }
-        if !self.skills.is_empty() {
-            self.tools.push(skill::loader(self.skills.clone()));
-        }
+        #[cfg(feature = "files")]
+        self.offer_skills()?;
         for tool in &self.tools {
             tool.check().map_err(|fault| format!("tool `{}`: {fault}", tool.name()))?;
             if let ToolKind::Delegate { agent, .. } | ToolKind::Handoff { agent } =

@@ -6,6 +6,7 @@ mod prompt;
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
+#[cfg(feature = "files")]
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
@@ -13,6 +14,7 @@ use depute_core::spec::Toolbox;
 use depute_core::suggest;
 
 pub use builder::{AgentBuilder, schema_of};
+#[cfg(feature = "files")]
 pub(crate) use delegation::handoff_tool;
 pub(crate) use prompt::Occasion;
 
@@ -22,8 +24,10 @@ use crate::run::Origin;
 use crate::settings::{Layer, Profile};
 use crate::{
     Budget, ContextMode, Error, Failure, Fork, History, Hook, Input, Journal, Model, Provider,
-    Recording, Run, RunId, Schema, Skill, TeamFile, Tool, ToolKind,
+    Recording, Run, RunId, Schema, Tool, ToolKind,
 };
+#[cfg(feature = "files")]
+use crate::{Skill, TeamFile};
 
 /// A model with instructions and tools, some of which may be other agents.
 ///
@@ -60,7 +64,10 @@ pub(crate) struct Member {
     backstory: String,
     goal: String,
     is_orchestrator: bool,
+    #[cfg(feature = "files")]
     skills: Vec<Skill>,
+    /// The lines that list its skills in its prompt.
+    skill_menu: String,
     pub(crate) tools: Vec<Tool>,
     pub(crate) toolbox: Arc<Toolbox>,
     pub(crate) hooks: Vec<Arc<dyn Hook>>,
@@ -96,6 +103,7 @@ impl Agent {
     }
 
     /// The lead of a team file. [`TeamFile`] has more options.
+    #[cfg(feature = "files")]
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, Error> {
         TeamFile::open(path)?.build()
     }
@@ -155,6 +163,7 @@ impl Agent {
     }
 
     /// Its skills.
+    #[cfg(feature = "files")]
     pub fn skills(&self) -> &[Skill] {
         &self.0.member.skills
     }

@@ -7,7 +7,7 @@ use crate::{Brief, Closing, Schema, Settings, Stage};
 const ROUTING: &str = "You lead a team of specialists, each offered as a tool. Give each part of \
     the request to the specialist whose description fits it, with all the details that it needs. \
     If one part depends on another, wait for that result first. Then answer from what they report.";
-const SKILLS: &str = "When one of these skills applies, read it with load_skill and follow it:";
+const SKILLS: &str = "When one of these skills applies, read it with load_skill and follow it:\n";
 const PLANNING: &str = "Plan the next step; do not answer yet. Say briefly what is known and what \
     is missing. If a tool can supply what is missing, call it. If none is needed, call nothing and \
     note what the answer should say.";
@@ -61,9 +61,8 @@ impl Member {
         add("", self.is_orchestrator.then_some(ROUTING));
         add("", Some(&self.instructions));
         add("", occasion.instructions);
-        if !self.skills.is_empty() && !brief.forbid_calls {
-            let menu = self.skills.iter().map(|s| format!("\n- {}: {}", s.name(), s.description()));
-            add("", Some(&(SKILLS.to_owned() + &menu.collect::<String>())));
+        if !self.skill_menu.is_empty() && !brief.forbid_calls {
+            add(SKILLS, Some(&self.skill_menu));
         }
         add("Context: ", occasion.context);
         match (stage, &settings.closing) {

@@ -19,6 +19,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 
 use config::{Config, Key, Secret, Shared};
+#[cfg(feature = "files")]
 pub(crate) use presets::is_key_variable;
 pub use price::Price;
 pub use provider::{Live, Provider};

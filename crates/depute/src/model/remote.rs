@@ -4,13 +4,14 @@ use std::error::Error as _;
 use std::pin::pin;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Poll;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
 use depute_core::Retry;
 use depute_core::wire::{Decoder, Delta, read_error};
 use futures_util::{Stream, StreamExt, stream};
+use jiff::fmt::rfc2822::DateTimeParser;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, LOCATION};
 use reqwest::{Method, Response};
 use sse_stream::SseByteStream;
@@ -27,6 +28,8 @@ const MAX_EVENT: usize = 32 << 20;
 const MAX_ERROR_BODY: usize = 1 << 20;
 /// How long to wait for the end of a body whose last event has come, to keep the connection.
 const LINGER: Duration = Duration::from_millis(100);
+/// Silence is noticed up to one part in so many late.
+const TICKS: u32 = 16;
 /// For how many timeouts a server may send nothing but signs of life.
 const IDLE_TIMEOUTS: u32 = 3;
 
@@ -166,16 +169,20 @@ impl Endpoint {
         limit: usize,
     ) -> impl Stream<Item = Result<Bytes, Failure>> {
         let mut body = response.bytes_stream();
-        let mut quiet = Box::pin(tokio::time::sleep(self.silence));
-        let (mut size, mut is_waiting, mut idle_since) = (0, false, None);
+        // Counting the ticks of one timer saves setting it anew for every chunk.
+        let tick = self.silence / TICKS;
+        let mut timer = Box::pin(tokio::time::sleep(tick));
+        let (mut size, mut quiet_ticks, mut idle_since) = (0, 0, None);
         stream::poll_fn(move |cx| {
             let Poll::Ready(chunk) = body.poll_next_unpin(cx) else {
-                if !std::mem::replace(&mut is_waiting, true) {
-                    quiet.set(tokio::time::sleep(self.silence));
+                while quiet_ticks <= TICKS {
+                    std::task::ready!(timer.as_mut().poll(cx));
+                    timer.set(tokio::time::sleep(tick));
+                    quiet_ticks += 1;
                 }
-                return quiet.as_mut().poll(cx).map(|()| Some(Err(self.silent())));
+                return Poll::Ready(Some(Err(self.silent())));
             };
-            is_waiting = false;
+            quiet_ticks = 0;
             Poll::Ready(chunk.map(|chunk| {
                 let chunk = chunk.map_err(|error| self.unreachable(error))?;
                 idle_since = is_keep_alive(&chunk).then(|| idle_since.unwrap_or_else(Instant::now));
@@ -225,11 +232,14 @@ fn asked_delay(headers: &HeaderMap) -> Option<Duration> {
     let number = |name| header(headers, name)?.trim().parse::<f64>().ok();
     let seconds =
         number("retry-after-ms").map(|milliseconds| milliseconds / 1e3).or(number("retry-after"));
-    let date = || httpdate::parse_http_date(header(headers, "retry-after")?).ok();
+    let date = || DateTimeParser::new().parse_timestamp(header(headers, "retry-after")?).ok();
     match seconds {
         Some(seconds) if seconds > 0.0 => {
             Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
         }
-        _ => date()?.duration_since(SystemTime::now()).ok(),
+        _ => u64::try_from(date()?.as_millisecond())
+            .ok()?
+            .checked_sub(crate::now())
+            .map(Duration::from_millis),
     }
 }

@@ -1,26 +1,20 @@
 //! One run's log, out of its journal: to read, export, replay or fork.
 
+#[cfg(feature = "files")]
+mod file;
 mod fork;
 mod tree;
 
-use std::io::Write;
-use std::path::Path;
 use std::sync::Arc;
 
 use depute_core::machine::{Frame, Machine};
 pub use fork::Fork;
-use serde::Deserialize;
-use serde_json::value::RawValue;
 pub use tree::{Action, Step, Task};
 
 use crate::log::{Entry, FORMAT, Record, Source, Stop};
 use crate::{
-    AgentPath, Change, Error, ErrorKind, Failure, FrameId, Journal, RunId, RunInfo, Status,
-    Waiting, text_file,
+    AgentPath, Change, Error, ErrorKind, Failure, FrameId, Journal, RunId, RunInfo, Status, Waiting,
 };
-
-/// The largest exported run that is read.
-const MAX_BYTES: u64 = 1 << 30;
 
 /// A copy of a run's whole log. Clones share it.
 #[derive(Clone)]
@@ -51,29 +45,7 @@ impl Recording {
         }
     }
 
-    /// Reads a file that [`Recording::save`] or `depute export` wrote.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
-        let path = path.as_ref();
-        let read = text_file::read_up_to(path, MAX_BYTES).and_then(|text| parse(&text));
-        read.map_err(|fault| Error::setup(format!("{} {fault}", path.display())))
-    }
-
-    /// Writes it to a file that only its owner can read. A file that is there is replaced.
-    pub fn save(&self, path: impl AsRef<Path>) -> Result<(), Error> {
-        let path = path.as_ref();
-        let write = || {
-            let mut file =
-                tempfile::NamedTempFile::new_in(std::path::absolute(path)?.with_file_name(""))?;
-            file.write_all(self.to_json().as_bytes())?;
-            file.as_file().sync_all()?;
-            file.persist(path).map(drop).map_err(std::io::Error::from)
-        };
-        write().map_err(|error| {
-            Error::setup(format!("cannot write {}: {}", path.display(), error.kind()))
-        })
-    }
-
-    /// The text of that file: JSON, with one entry on each line.
+    /// The text of an export: JSON, with one entry on each line.
     pub fn to_json(&self) -> String {
         let lines: Vec<_> =
             self.0.log.iter().filter_map(|entry| serde_json::to_string(entry).ok()).collect();
@@ -140,28 +112,6 @@ impl std::fmt::Debug for Recording {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Recording").field(&self.0.info).finish()
     }
-}
-
-fn parse(text: &str) -> Result<Recording, String> {
-    #[derive(Deserialize)]
-    struct File<'a> {
-        format: u32,
-        #[serde(borrow)]
-        entries: Vec<&'a RawValue>,
-    }
-    let not_ours = |error| format!("is not a whole exported run ({error}); export it again");
-    let File { format, entries } = serde_json::from_str(text).map_err(not_ours)?;
-    if format > FORMAT {
-        return Err(format!(
-            "has format {format}, and this version reads up to {FORMAT}; upgrade Depute"
-        ));
-    }
-    let log = entries.iter().enumerate().map(|(index, entry)| {
-        serde_json::from_str(entry.get())
-            .map_err(|error| format!("has a damaged entry, number {}: {error}", index + 1))
-    });
-    Recording::new(log.collect::<Result<_, _>>()?)
-        .map_err(|error| format!("cannot be used: {error}"))
 }
 
 fn path(machine: &Machine, frame: FrameId) -> AgentPath {

@@ -16,8 +16,8 @@ use super::seat::{Seat, Seats};
 use super::{Options, Origin, Outbox, Run};
 use crate::recording::load;
 use crate::{
-    Agent, Context, Error, ErrorKind, Event, Failure, FrameId, Live, Outcome, Request, RunInfo,
-    Stage, now,
+    Agent, Context, Error, ErrorKind, Event, Failure, FrameId, Live, Outcome, Recording, Request,
+    RunInfo, Stage, now,
 };
 
 pub(super) struct Driver {
@@ -41,7 +41,28 @@ pub(super) struct Driver {
 /// Completes when a run must stop, with the reason.
 type Interruption = BoxFuture<'static, Failure>;
 
-pub(super) async fn drive(run: Run, outbox: Option<Outbox>) -> Result<Outcome, Error> {
+pub(super) fn drive(
+    run: Run,
+    outbox: Option<Outbox>,
+) -> BoxFuture<'static, Result<Outcome, Error>> {
+    // Boxed apart, so that its memory is free while the run is in flight.
+    let setting_up = set_up(run, outbox).boxed();
+    Box::pin(async move {
+        let (mut driver, job) = setting_up.await?;
+        let ended = match job {
+            Job::Drive(interruptions) => driver.run(interruptions).await,
+            Job::Replay(recording) => driver.replay(recording.entries()).boxed().await,
+        };
+        driver.outcome(ended.err())
+    })
+}
+
+enum Job {
+    Drive([Option<Interruption>; 2]),
+    Replay(Recording),
+}
+
+async fn set_up(run: Run, outbox: Option<Outbox>) -> Result<(Box<Driver>, Job), Error> {
     let Run { agent, mut options, origin, mode, output, answers, cancel } = run;
     if let Some(layer) = &options.overrides {
         layer.check().map_err(|fault| Error::setup(format!("the run's settings: {fault}")))?;
@@ -75,14 +96,11 @@ pub(super) async fn drive(run: Run, outbox: Option<Outbox>) -> Result<Outcome, E
         driver.news.push(Event::Started { run: driver.machine.start().run });
     }
     driver.outbox = outbox;
-    let ended = match recording {
-        Some(recording) => driver.replay(recording.entries()).boxed().await,
-        None => {
-            let interruptions = [cancel, driver.apply_budget()?];
-            driver.run(interruptions).await
-        }
+    let job = match recording {
+        Some(recording) => Job::Replay(recording),
+        None => Job::Drive([cancel, driver.apply_budget()?]),
     };
-    driver.outcome(ended.err())
+    Ok((Box::new(driver), job))
 }
 
 impl Driver {

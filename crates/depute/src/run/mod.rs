@@ -211,7 +211,7 @@ impl Run {
     /// Runs, and reports what happens at every depth. The last event is the outcome.
     pub fn stream(self) -> Events {
         let outbox = Outbox::default();
-        Events::new(driver::drive(self, Some(outbox.clone())).boxed(), outbox)
+        Events::new(driver::drive(self, Some(outbox.clone())), outbox)
     }
 
     /// Runs, and returns the answer's text. A pause is an error here.
@@ -234,7 +234,7 @@ impl IntoFuture for Run {
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        driver::drive(self, None).boxed()
+        driver::drive(self, None)
     }
 }
 

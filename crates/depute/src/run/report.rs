@@ -73,7 +73,7 @@ impl Driver {
             (None, Some(answer), _) => {
                 let agent = self.machine.frame(FrameId::ROOT).agent.to_string();
                 let (text, messages) = (answer.into(), self.machine.exchange());
-                let usage_by_agent = self.machine.usage_by_agent().clone();
+                let usage_by_agent = self.machine.usage_by_agent();
                 return Ok(Outcome::Done(Done {
                     id,
                     text,

@@ -15,11 +15,13 @@ use crate::{Error, Event, Outcome, lock};
 pub struct Events {
     run: Option<BoxFuture<'static, Result<Outcome, Error>>>,
     outbox: Outbox,
+    /// What the last poll of the run has sent.
+    unread: VecDeque<Event>,
 }
 
 impl Events {
     pub(super) fn new(run: BoxFuture<'static, Result<Outcome, Error>>, outbox: Outbox) -> Self {
-        Self { run: Some(run), outbox }
+        Self { run: Some(run), outbox, unread: VecDeque::new() }
     }
 
     /// The next event, or none after the last.
@@ -32,7 +34,7 @@ impl Stream for Events {
     type Item = Event;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Event>> {
-        if let Some(event) = self.outbox.take() {
+        if let Some(event) = self.unread.pop_front() {
             return Poll::Ready(Some(event));
         }
         let Some(run) = &mut self.run else { return Poll::Ready(None) };
@@ -44,7 +46,9 @@ impl Stream for Events {
                 Err(error) => Event::Failed(error),
             });
         }
-        self.outbox.take().map_or(Poll::Pending, |event| Poll::Ready(Some(event)))
+        let Self { outbox, unread, .. } = &mut *self;
+        std::mem::swap(unread, &mut lock(&outbox.0));
+        unread.pop_front().map_or(Poll::Pending, |event| Poll::Ready(Some(event)))
     }
 }
 
@@ -56,10 +60,6 @@ pub(crate) struct Outbox(Arc<Mutex<VecDeque<Event>>>);
 impl Outbox {
     pub(crate) fn send(&self, event: Event) {
         lock(&self.0).push_back(event);
-    }
-
-    fn take(&self) -> Option<Event> {
-        lock(&self.0).pop_front()
     }
 
     /// Waits until the reader has had every event and asks for more.

@@ -1,5 +1,6 @@
 //! Tools: what a model can call.
 
+#[cfg(feature = "files")]
 mod command;
 mod formats;
 pub mod macro_support;
@@ -18,6 +19,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+#[cfg(feature = "files")]
 pub use command::Command;
 use signature::Signature;
 
@@ -116,6 +118,7 @@ impl Tool {
     }
 
     /// A tool that runs a program.
+    #[cfg(feature = "files")]
     pub fn command(name: &str, schema: impl Into<Schema>, command: Command) -> Self {
         let (identity, command) = (command.identity().into(), Arc::new(command));
         let handler = move |arguments: &Arguments, context: Context| {

@@ -1,5 +1,7 @@
 //! Messages requests.
 
+use std::borrow::Cow;
+
 use serde_json::{Value, json};
 
 use crate::wire::Target;
@@ -39,7 +41,10 @@ pub(in crate::wire) fn write_head(out: &mut Writer, target: &Target, brief: &Bri
     // The protocol has no JSON mode, so that is asked for in words.
     let format = brief.parameters.get("response_format");
     let wants_json = format.is_some_and(|format| format["type"] == "json_object");
-    let system = format!("{}{}", brief.system, if wants_json { JSON_MODE } else { "" });
+    let system = match wants_json {
+        true => Cow::Owned(brief.system.clone() + JSON_MODE),
+        false => Cow::Borrowed(&brief.system),
+    };
     if !system.trim().is_empty() {
         out.raw(r#","system":"#).text(system.trim_start_matches('\n'), caches);
     }
@@ -146,9 +151,11 @@ fn write_content<'a, 'b>(out: &'a mut Writer<'b>, content: &Content) -> &'a mut 
             .member("type", if media.is_pdf() { "document" } else { "image" })
             .raw(r#","source":{"#);
         match media.inline() {
-            Some((kind, data)) => {
-                out.member("type", "base64").member("media_type", kind).member("data", data)
-            }
+            Some((kind, data)) => out
+                .member("type", "base64")
+                .member("media_type", kind)
+                .raw(r#","data":"#)
+                .bulk(data),
             None => out.member("type", "url").member("url", media.url()),
         };
         out.raw("}}");

@@ -99,14 +99,14 @@ fn write_user(
         match (part, target.dialect.pdf) {
             (Part::Text(text), _) => out.raw(r#"{"type":"text","text":"#).value(text),
             (Part::Media(image), _) if !image.is_pdf() => {
-                out.raw(r#"{"type":"image_url","image_url":{"url":"#).value(image.url()).raw("}")
+                out.raw(r#"{"type":"image_url","image_url":{"url":"#).bulk(image.url()).raw("}")
             }
             (Part::Media(pdf), Pdf::DocumentUrl) => {
-                out.raw(r#"{"type":"document_url","document_url":"#).value(pdf.url())
+                out.raw(r#"{"type":"document_url","document_url":"#).bulk(pdf.url())
             }
             (Part::Media(pdf), Pdf::File) if pdf.inline().is_some() => out
                 .raw(r#"{"type":"file","file":{"filename":"document.pdf","file_data":"#)
-                .value(pdf.url())
+                .bulk(pdf.url())
                 .raw("}"),
             (_, Pdf::File) => {
                 return Err(Failure::setup("this provider takes a PDF's bytes, not its URL"));

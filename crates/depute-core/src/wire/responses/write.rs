@@ -103,7 +103,7 @@ fn write_parts(out: &mut Writer, content: &Content) {
                 (r#"{"type":"input_file","filename":"document.pdf","file_data":"#, pdf.url())
             }
         };
-        out.next().raw(opening).value(value).raw("}");
+        out.next().raw(opening).bulk(value).raw("}");
     }
     out.raw("]}");
 }
