@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run Depute's own benchmarks on Linux, and print Markdown tables.
 
-`benches/run.py [PART...]` runs some or all of: rust, python, command, local, build.
+`benches/run.py [PART...]` runs some or all of: rust, python, command, server, local, build.
 """
 
 import json
@@ -117,6 +117,50 @@ def command(folder: Path) -> None:
         print(f"{title}: {shown(statistics.median(seconds) * 1000)} ms")
 
 
+def server(folder: Path) -> None:
+    @contextmanager
+    def serving(script: str) -> Iterator[tuple[str, Path]]:
+        with model_server() as model, tempfile.TemporaryDirectory(dir=folder) as place:
+            team = {
+                "model": {"name": f"openai:{script}", "base_url": model},
+                "agents": {"clerk": {}},
+            }
+            Path(place, "team.json").write_text(json.dumps(team))
+            words = [DEPUTE, "serve", "team.json", "--port", "0", "--db", "runs.db"]
+            with subprocess.Popen(words, cwd=place, stderr=subprocess.PIPE, text=True) as served:
+                assert served.stderr
+                try:
+                    yield served.stderr.readline().split()[-1], Path(f"/proc/{served.pid}")
+                finally:
+                    served.terminate()
+
+    def spent(process: Path) -> tuple[float, float]:
+        """Milliseconds of CPU, and the peak of memory in MiB."""
+        ticks = sum(map(int, (process / "stat").read_text().split()[13:15]))
+        peak = (process / "status").read_text().split("VmHWM:")[1].split()[0]
+        return ticks * 1000 / os.sysconf("SC_CLK_TCK"), int(peak) / 1024
+
+    def crowd(clients: int, size: int) -> tuple[float, float]:
+        with serving(f"0-0-1000-{size}") as (url, process):
+            output(BENCH, f"clients:{size}", 1, f"{url}/v1")
+            before, _ = spent(process)
+            output(BENCH, f"clients:{size}", clients, f"{url}/v1")
+            after, peak = spent(process)
+        return (after - before) / clients, peak
+
+    print("| Streaming clients | Bytes of answer | CPU a request, ms | Peak memory, MiB |")
+    print("|---|---|---|---|")
+    for clients, size in [(200, 400), (1000, 400), (2000, 400), (1000, 4000)]:
+        medians = map(
+            statistics.median, zip(*(crowd(clients, size) for _ in range(SAMPLES)), strict=True)
+        )
+        print(f"| {clients:,} | {size:,} | {' | '.join(map(shown, medians))} |", flush=True)
+    with serving("0-0-0-32") as (url, _):
+        for size in (100, 100_000):
+            cost = json.loads(output(BENCH, "mcp", size, f"{url}/mcp"))["µs"]
+            print(f"The client's CPU for an MCP call of {size:,} bytes over HTTP: {shown(cost)} µs")
+
+
 def local(folder: Path) -> None:
     team = folder / "team.yaml"
     team.write_text("agents: {a: {max_tokens: 64}}")
@@ -159,7 +203,7 @@ def build(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rust, python, command, local, build)}
+    parts = {part.__name__: part for part in (rust, python, command, server, local, build)}
     if not parts.keys() >= set(sys.argv[1:]):
         sys.exit(__doc__)
     output(

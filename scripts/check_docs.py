@@ -76,7 +76,9 @@ def main() -> None:
             "CARGO_INSTALL_ROOT": home,
             "CARGO_TERM_QUIET": "true",
             "DEPUTE_DB": f"{home}/runs.db",
-            "PATH": f"{home}/bin{os.pathsep}{os.environ['PATH']}",
+            "PATH": os.pathsep.join(
+                [f"{home}/bin", f"{ROOT}/target/python/bin", os.environ["PATH"]]
+            ),
         }
         for command in commands:
             print(f"$ {command}", flush=True)

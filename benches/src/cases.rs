@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use depute::serde_json::Value;
 use depute::{
-    Agent, AgentBuilder, Content, Event, Failure, Journal, Live, Media, Message, Model, Provider,
-    Query, Recording, Reply, Request, Run, Session, SqliteJournal, Tool, json,
+    Agent, AgentBuilder, Content, Deps, Event, Failure, Journal, Live, McpServer, Media, Message,
+    Model, Provider, Query, Recording, Reply, Request, Run, Session, SqliteJournal, Tool, json,
 };
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinSet;
@@ -68,6 +68,16 @@ pub(crate) async fn measure(case: &str, size: usize, url: &str) -> Result<Value>
         "journaled" => {
             let (agent, journal) = (usual().build()?, SqliteJournal::open(path)?);
             json!({"µs": cpu_for(async || finish(agent.run("Go").journal(&journal)).await).await? / (STEPS + 1) as f64})
+        }
+        "clients" => crate::served::clients(size, protocol.parse()?, url).await?,
+        "mcp" => {
+            let server = McpServer::url("team", url).tools().await?;
+            let call = async || {
+                let result = server[0].call(json!({"task": prose(size)}), Deps::default()).await;
+                ensure!(!result.is_error, "{}", result.content);
+                Ok(())
+            };
+            json!({"µs": cpu_for(call).await?})
         }
         "long-log" => long_log(size, &path).await?,
         "fill" => fill(size, Path::new(url)).await?,

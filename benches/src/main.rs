@@ -5,6 +5,7 @@
 
 mod cases;
 mod model;
+mod served;
 
 use anyhow::{Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};

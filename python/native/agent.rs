@@ -9,6 +9,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::callbacks::{Hook, needs_approval, run_tool};
+use crate::journal::Recording;
 use crate::settings::{Layer, Model, apply};
 use crate::{Maybe, mistake, read, runtime, seconds};
 
@@ -52,7 +53,7 @@ impl ToolSpec {
 }
 
 #[pyclass(frozen)]
-pub(crate) struct Tool(depute::Tool);
+pub(crate) struct Tool(pub(crate) depute::Tool);
 
 #[pymethods]
 impl Tool {
@@ -172,18 +173,19 @@ impl Agent {
 
     #[staticmethod]
     fn from_file(
-        source: (PathBuf, Option<String>, bool),
+        python: Python,
+        source: (PathBuf, Option<String>, Option<PyRef<Recording>>),
         model: Option<Forced>,
         models: HashMap<String, PyRef<Model>>,
         tools: Vec<PyRef<Tool>>,
     ) -> PyResult<Self> {
-        let (path, text, is_offline) = source;
+        let (path, text, recording) = source;
         let file = text.map_or_else(|| TeamFile::open(&path), |text| TeamFile::parse(&text, &path));
         let mut file = file
             .map_err(mistake)?
             .provider("local", depute_local::named)
             .default_model("local")
-            .maybe(is_offline.then_some(()), |file, ()| file.offline())
+            .maybe(recording, |file, recording| file.offline(&recording.0))
             .maybe(model, |file, model| match model {
                 Forced::Named(name) => file.model(&name),
                 Forced::Given(model) => file.given_model(&model.0),
@@ -193,7 +195,8 @@ impl Agent {
             file = file.provider(&name, move |_| model.clone());
         }
         let file = tools.iter().fold(file, |file, tool| file.tool(tool.0.clone()));
-        file.build().map(Self).map_err(mistake)
+        // One of its MCP servers may be a thread of this interpreter.
+        python.detach(|| file.build()).map(Self).map_err(mistake)
     }
 
     #[staticmethod]

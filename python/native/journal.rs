@@ -70,6 +70,15 @@ impl Journal {
         wait(python, async move { journal.prune(age).await })
     }
 
+    fn follow(&self, run: &str, after: Option<&str>) -> PyResult<Follower> {
+        let follower = depute::Follower::new(&self.any, run.parse().map_err(crate::mistake)?)
+            .maybe(
+                after.map(str::parse).transpose().map_err(crate::mistake)?,
+                depute::Follower::after,
+            );
+        Ok(Follower(Arc::new(follower.into())))
+    }
+
     fn session(&self, name: &str, window: Option<usize>, text_only: bool) -> StoredSession {
         let session = depute::StoredSession::new(&self.any, name)
             .maybe(window, depute::StoredSession::window);
@@ -82,6 +91,19 @@ fn wait<T: Send + 'static, E: Into<Error> + Send + 'static>(
     task: impl Future<Output = Result<T, E>> + Send + 'static,
 ) -> PyResult<T> {
     runtime::wait(python, task)?.map_err(|error| raise(error.into()))
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Follower(Arc<tokio::sync::Mutex<depute::Follower>>);
+
+#[pymethods]
+impl Follower {
+    /// The next event's cursor and its JSON.
+    fn next(&self, python: Python) -> PyResult<Option<(String, String)>> {
+        let follower = self.0.clone();
+        let next = wait(python, async move { follower.lock().await.next().await })?;
+        next.map(|(cursor, event)| Ok((cursor.to_string(), write(&event)?))).transpose()
+    }
 }
 
 #[pyclass(frozen)]
@@ -207,14 +229,11 @@ impl depute::Journal for Store {
     }
 
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {
-        let runs: Vec<RunInfo> =
-            self.call("list_runs", (query.status, &query.session, query.limit)).await.done()?;
+        let is_plain = query.run.is_none() && query.before.is_none() && query.search.is_none();
+        let asked = (query.status, &query.session, query.limit.filter(|_| is_plain));
+        let runs: Vec<RunInfo> = self.call("list_runs", asked).await.done()?;
         // A store that forgot to filter would show one user's conversation to another.
-        Ok(runs
-            .into_iter()
-            .filter(|run| query.matches(run))
-            .take(query.limit.unwrap_or(usize::MAX))
-            .collect())
+        Ok(query.select(runs.iter()))
     }
 
     async fn delete(&self, runs: &[RunId]) -> Result<usize, Failure> {

@@ -10,9 +10,11 @@ mod embedded;
 mod events;
 mod journal;
 mod mailbox;
+mod mcp;
 mod messages;
 mod run;
 mod runtime;
+mod server;
 mod settings;
 
 use std::fmt::Display;
@@ -28,12 +30,15 @@ mod _native {
     use super::{
         agent::{Agent, Tool},
         callbacks::Hook,
-        journal::{Journal, Recording, StoredSession},
+        export_spans,
+        journal::{Follower, Journal, Recording, StoredSession},
         mailbox::{Mailbox, Question},
+        mcp::mcp_tools,
         messages::media_url,
         parse_yaml, read_dotenv,
         run::{Job, Session, Stopped, start},
         runtime::{Pause, pause, shutdown},
+        server::Serving,
         settings::{Model, Settings},
         suggest,
     };
@@ -51,6 +56,15 @@ fn parse_yaml(text: &str) -> PyResult<String> {
 #[pyfunction]
 fn read_dotenv() -> PyResult<std::collections::HashMap<String, String>> {
     depute::read_dotenv().map_err(mistake)
+}
+
+static TELEMETRY: Mutex<Option<depute::Telemetry>> = Mutex::new(None);
+
+/// Starts to export spans, if the environment asks for that.
+#[pyfunction]
+fn export_spans() -> PyResult<()> {
+    *lock(&TELEMETRY) = depute::Telemetry::from_env().map_err(mistake)?;
+    Ok(())
 }
 
 #[pyfunction]

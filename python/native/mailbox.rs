@@ -1,5 +1,6 @@
 //! The way from a run to Python: a queue, and a pipe that becomes readable when it has mail.
 
+use std::cell::RefCell;
 use std::io::{PipeReader, PipeWriter, Write};
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -24,6 +25,11 @@ tokio::task_local! {
     pub(crate) static LINE: Line;
 }
 
+thread_local! {
+    /// For the runs of a server, which spawns its own tasks.
+    pub(crate) static THREAD_LINE: RefCell<Option<Line>> = const { RefCell::new(None) };
+}
+
 pub(crate) enum Letter {
     /// These grow until Python takes them.
     Events(Events),
@@ -31,6 +37,8 @@ pub(crate) enum Letter {
     /// The question with this id no longer needs an answer.
     Withdrawn(u64),
     Ended(Stopped),
+    /// A server has ended, with this error unless it is empty.
+    Closed(String),
 }
 
 struct Inbox {
@@ -79,6 +87,7 @@ impl Mailbox {
                 Letter::Question(question) => question.into_py_any(py),
                 Letter::Withdrawn(id) => id.into_py_any(py),
                 Letter::Ended(stopped) => stopped.into_py_any(py),
+                Letter::Closed(error) => error.into_py_any(py),
             };
             Ok((job, opened?))
         };
@@ -224,6 +233,11 @@ impl Question {
         lock(&self.reply).take().map(|reply| reply.send(answer));
     }
 
+    /// Gives no answer, which fails the hook, tool or model call that asked.
+    fn refuse(&self) {
+        lock(&self.reply).take();
+    }
+
     /// False once the run has been cancelled or the call has timed out.
     fn is_open(&self) -> bool {
         lock(&self.reply).as_ref().is_some_and(|reply| !reply.is_closed())
@@ -248,7 +262,8 @@ pub(crate) async fn put(handler: u64, about: impl Serialize) -> Result<Answer, S
     }
     static QUESTIONS: AtomicU64 = AtomicU64::new(0);
 
-    let line = LINE.try_with(Line::clone).map_err(|error| error.to_string())?;
+    let line = LINE.try_with(Line::clone).ok().or_else(|| THREAD_LINE.with_borrow(Clone::clone));
+    let line = line.ok_or("this run has no way to Python")?;
     let json = serde_json::to_string(&about).map_err(|error| error.to_string())?;
     let (id, (reply, answer)) = (QUESTIONS.fetch_add(1, Ordering::Relaxed), oneshot::channel());
     line.post(Letter::Question(Question { id, handler, json, reply: Mutex::new(Some(reply)) }));

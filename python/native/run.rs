@@ -78,11 +78,7 @@ impl Stopped {
             partial_text: &'a str,
             unfinished: &'a [depute::Call],
         }
-        let event = match self.0.clone() {
-            Ok(Outcome::Done(done)) => Event::Done(done),
-            Ok(Outcome::Paused(paused)) => Event::Paused(paused),
-            Err(error) => Event::Failed(error),
-        };
+        let event = self.0.clone().into();
         let details = self.0.as_ref().err().map(|error| Details {
             status: error.status(),
             partial_text: error.partial_text(),

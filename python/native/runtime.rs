@@ -109,10 +109,12 @@ pub(crate) fn pause() -> Pause {
 
 /// Drops every run in flight, so that no command outlives the interpreter.
 #[pyfunction]
-pub(crate) fn shutdown() {
+pub(crate) fn shutdown(python: Python) {
     Embedded::stop_all();
     if let Some(Engine { stop, stopped, .. }) = take(&mut lock(&ENGINE)) {
         drop(stop);
         let _ = stopped.recv_timeout(GRACE);
     }
+    let telemetry = lock(&crate::TELEMETRY).take();
+    python.detach(|| drop(telemetry));
 }

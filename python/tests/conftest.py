@@ -1,6 +1,8 @@
+import contextlib
 import os
 
 import pytest
+from served import Served, follow_the_chain, write_team
 from support import Server
 
 
@@ -8,7 +10,9 @@ from support import Server
 def isolated(monkeypatch, tmp_path):
     """No test sees a real key, a real address or a `.env`."""
     for name in list(os.environ):
-        if name.endswith(("_API_KEY", "_BASE_URL", "_TOKEN")):
+        if name.endswith(("_API_KEY", "_BASE_URL", "_TOKEN")) or name.startswith(
+            ("OTEL_", "DEPUTE_DB")
+        ):
             monkeypatch.delenv(name)
     monkeypatch.chdir(tmp_path)
 
@@ -21,3 +25,17 @@ def server(isolated, monkeypatch):
             monkeypatch.setenv(f"{provider}_BASE_URL", server.url)
             monkeypatch.setenv(f"{provider}_API_KEY", "test-key")
         yield server
+
+
+@pytest.fixture
+def team(server):
+    """`team.json` has a desk, billing and a clerk, who pays. Over 100 needs approval."""
+    server.otherwise = follow_the_chain
+    write_team()
+
+
+@pytest.fixture
+def serve(team):
+    """Starts `depute serve` on that team, or another such command."""
+    with contextlib.ExitStack() as started:
+        yield lambda *words, **variables: started.enter_context(Served(*words, **variables))

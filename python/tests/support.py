@@ -1,6 +1,7 @@
 """A Chat Completions server on loopback."""
 
 import contextlib
+import inspect
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,6 +13,7 @@ class Server(ThreadingHTTPServer):
     """Gives the scripted replies in order, and then whatever `otherwise` makes of the request.
 
     A reply is a text, a call, a list of calls, an HTTP status, or a function of the request's body.
+    A generator's pieces are streamed as it yields them, and at a piece of None the stream breaks.
     """
 
     request_queue_size = 256
@@ -42,6 +44,13 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             if isinstance(reply, int):
                 self.send(reply, "application/json", json.dumps({"error": {"message": "No."}}))
+            elif inspect.isgenerator(reply):
+                self.send(200, "text/event-stream", "")
+                for piece in reply:
+                    if piece is None:
+                        return
+                    self.wfile.write(event({"choices": [{"delta": {"content": piece}}]}).encode())
+                self.wfile.write(render("", {**body, "stream": True})[1].encode())
             else:
                 self.send(200, *render(reply, body))
 
@@ -74,5 +83,9 @@ def render(reply, request):
         [message] if calls else [{"content": reply[i : i + 4]} for i in range(0, len(reply), 4)]
     )
     chunks = [{"choices": [{"delta": delta}]} for delta in deltas]
-    events = [*map(json.dumps, [*chunks, {"choices": [choice], "usage": usage}]), "[DONE]"]
-    return "text/event-stream", "".join(f"data: {event}\n\n" for event in events)
+    events = map(event, [*chunks, {"choices": [choice], "usage": usage}])
+    return "text/event-stream", "".join(events) + "data: [DONE]\n\n"
+
+
+def event(chunk):
+    return f"data: {json.dumps(chunk)}\n\n"

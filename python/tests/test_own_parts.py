@@ -344,7 +344,8 @@ def test_an_offline_team_replays_without_its_commands(server):
     script.unlink()
     with pytest.raises(SetupError, match=r"pay\.sh"):
         Agent.from_file("team.json")
-    assert_replays(Agent.from_file("team.json", offline=True), journal.load(run_id))
+    recording = journal.load(run_id)
+    assert_replays(Agent.from_file("team.json", offline=recording), recording)
 
 
 def test_the_file_schema_is_the_published_one():

@@ -1,7 +1,6 @@
 """Runs that outlive their process: real processes, real SQLite and a model server on loopback.
 
-DEPUTE_BIN names the command. DEPUTE_KILLS is the least number of kills in each crash test, and
-`pytest -s` prints what they hit.
+DEPUTE_KILLS is the least number of kills in each crash test, and `pytest -s` prints what they hit.
 """
 
 import contextlib
@@ -21,12 +20,11 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from served import BINARY
 
 from depute import Agent, Conflict, Paused, SqliteJournal, tool
 from depute.testing import call
 
-CHECKOUT = Path(__file__).resolve().parents[2]
-BINARY = os.path.abspath(os.environ.get("DEPUTE_BIN", CHECKOUT / "target/debug/depute"))
 KILLS = int(os.environ.get("DEPUTE_KILLS", 12))
 PATIENCE = 60
 DONE, FAILED, PAUSED = 0, 1, 3

@@ -63,7 +63,10 @@ impl Drawing {
 fn marks(agent: &Agent, tool: &Tool) -> String {
     let kind = &tool.spec().kind;
     let skills: Vec<_> = agent.skills().iter().map(|skill| one_line(skill.name())).collect();
+    let server = tool.spec().listing.as_ref().map(|listing| one_line(&listing.server));
+    let server = server.map(|name| format!("from {name}")).unwrap_or_default();
     let marks = [
+        (!server.is_empty(), &*server),
         (matches!(kind, ToolKind::Handoff { .. }), "handoff"),
         (*kind == ToolKind::External, "run by the caller"),
         (tool.asks_approval(), "needs approval"),

@@ -8,6 +8,7 @@ mod options;
 mod progress;
 mod run;
 mod runs;
+mod serve;
 mod show;
 mod signals;
 mod terminal;
@@ -15,7 +16,8 @@ mod terminal;
 use std::process::ExitCode;
 
 use clap::Parser;
-use depute::{Error, ErrorKind, Failure, TeamFile};
+use depute::{Error, ErrorKind, Failure, TeamFile, Telemetry};
+use tokio::runtime::Builder;
 
 /// Runs teams of LLM agents.
 #[derive(Parser)]
@@ -46,6 +48,12 @@ enum Cli {
     Delete(runs::Delete),
     /// Delete the runs that finished or failed long ago
     Prune(runs::Prune),
+    /// Serve a team over HTTP: Chat Completions, the run API, MCP and the viewer
+    Serve(serve::Serve),
+    /// Open the viewer on a journal
+    View(serve::View),
+    /// Offer a team as an MCP tool, on standard input and output
+    Mcp(serve::Mcp),
     /// Print the JSON Schema of team files, for editors
     Schema,
 }
@@ -85,8 +93,13 @@ fn start(cli: Cli) -> Result<Status, Error> {
             };
         }
     }
-    let runtime =
-        tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(io_error)?;
+    // These variables are often set for other programs, so a fault in them stops no run.
+    let _telemetry = Telemetry::from_env().inspect_err(|error| terminal::note(error));
+    let mut builder = match cli {
+        Cli::Serve(_) => Builder::new_multi_thread(),
+        _ => Builder::new_current_thread(),
+    };
+    let runtime = builder.enable_all().build().map_err(io_error)?;
     let done = |ended: Result<(), Error>| ended.map(|()| Status::Done);
     let status = runtime.block_on(async {
         match cli {
@@ -101,6 +114,9 @@ fn start(cli: Cli) -> Result<Status, Error> {
             Cli::Export(command) => done(command.perform().await),
             Cli::Delete(command) => done(command.perform().await),
             Cli::Prune(command) => done(command.perform().await),
+            Cli::Serve(command) => done(command.perform().await),
+            Cli::View(command) => done(command.perform().await),
+            Cli::Mcp(command) => done(command.perform().await),
             Cli::Schema => done(terminal::print(&format!("{:#}", TeamFile::schema()))),
         }
     });

@@ -79,7 +79,7 @@ pub(crate) struct JournalOptions {
 }
 
 impl JournalOptions {
-    fn named(&self) -> Option<PathBuf> {
+    pub(crate) fn named(&self) -> Option<PathBuf> {
         let named = self
             .db
             .clone()

@@ -56,7 +56,7 @@ impl Tree {
             return;
         }
         match event {
-            Event::ModelCall { agent, stage } => self.status(
+            Event::ModelCall { agent, stage, .. } => self.status(
                 agent,
                 match stage {
                     Stage::Planning | Stage::PlanningAndToolCalling => "planning",

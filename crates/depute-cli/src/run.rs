@@ -124,7 +124,7 @@ impl Replay {
     pub(crate) async fn perform(self) -> Result<Status, Error> {
         let recording = self.journal.recording(&self.run).await;
         let run = recording.clone().and_then(|recording| {
-            Ok(self.team.open(&recording)?.offline().build()?.replay(&recording))
+            Ok(self.team.open(&recording)?.offline(&recording).build()?.replay(&recording))
         });
         let (status, error) = self.output.follow(run, None).await?;
         if recording.is_ok_and(|recording| error.is_none_or(|error| recording.ends_in(&error))) {

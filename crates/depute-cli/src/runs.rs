@@ -20,6 +20,9 @@ pub(crate) struct List {
     /// Only those of this session
     #[arg(long, value_name = "NAME")]
     session: Option<String>,
+    /// Only those with this text in their id, agent, session or start of the prompt
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     /// At most this many
     #[arg(long, default_value_t = 50)]
     limit: usize,
@@ -33,7 +36,7 @@ pub(crate) struct List {
 impl List {
     pub(crate) async fn perform(self) -> Result<(), Error> {
         let mut query = Query::new().limit(self.limit.saturating_add(1));
-        (query.status, query.session) = (self.status, self.session);
+        (query.status, query.session, query.search) = (self.status, self.session, self.search);
         let runs = self.journal.open()?.runs(&query).await?;
         let shown = &runs[..runs.len().min(self.limit)];
         if self.json {

@@ -2,7 +2,6 @@
 
 use clap::Args;
 use console::truncate_str;
-use depute::log::Record;
 use depute::serde::Serialize;
 use depute::{Action, Error, Journal, Query, Reason, RunInfo, Stage, Status, Step, Task, Usage};
 
@@ -41,8 +40,8 @@ impl Show {
         let recording = self.journal.recording(&self.run).await?;
         let (mut info, task) = (recording.info().clone(), recording.tree());
         if info.status == Status::Interrupted && !std::path::Path::new(&self.run).is_file() {
-            let running = self.journal.open()?.runs(&Query::new().status(Status::Running)).await?;
-            info = running.into_iter().find(|run| run.id == info.id).unwrap_or(info);
+            info =
+                self.journal.open()?.runs(&Query::new().run(info.id)).await?.pop().unwrap_or(info);
         }
         let error = recording.failure().map(|failure| &*failure.message);
         if self.json {
@@ -59,12 +58,9 @@ impl Show {
             info.status.as_str(),
             local_time(info.started_at)
         )];
-        let mut records = recording.entries().iter().rev().map(|entry| &entry.record);
-        if let Some(Record::Forked(fork)) =
-            records.find(|record| matches!(record, Record::Forked(_)))
-        {
-            lines.push(format!("forked from {} at step {}", fork.from, fork.step));
-        }
+        lines.extend(
+            recording.forked_from().map(|(run, at)| format!("forked from {run} at step {at}")),
+        );
         lines.extend(info.session.as_ref().map(|name| format!("session: {}", one_line(name))));
         lines.push(format!("prompt: {}", self.text(&recording.prompt())));
         self.draw(&task, 0, &mut lines);

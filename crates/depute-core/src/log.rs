@@ -191,6 +191,18 @@ pub struct Offer {
     pub description: String,
     /// The schema of its arguments.
     pub parameters: Schema,
+    /// Where it is from, if from an MCP server.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub listing: Option<Arc<Listing>>,
+}
+
+/// A tool as an MCP server lists it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listing {
+    /// Our name for the server.
+    pub server: Arc<str>,
+    /// The server's name for the tool.
+    pub name: String,
 }
 
 /// Where a fork left its original.

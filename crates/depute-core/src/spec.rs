@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::log::Program;
+use crate::log::{Listing, Program};
 use crate::{Schema, Stage, suggest};
 
 /// A tool as the model and the machine see it.
@@ -27,6 +27,17 @@ pub struct ToolSpec {
     pub idempotent: bool,
     /// The program that it runs, if any.
     pub command: Option<Arc<Program>>,
+    /// Where it is from, if from an MCP server.
+    pub listing: Option<Arc<Listing>>,
+}
+
+/// The nearest name that every provider accepts. A long one keeps both its ends.
+pub fn as_tool_name(name: &str) -> String {
+    let mut name = name.replace(|c| !is_name_character(c), "_");
+    if name.len() > 64 {
+        name.replace_range(31..name.len() - 32, "_");
+    }
+    name
 }
 
 /// Whether every provider accepts this as a tool's name.

@@ -4,9 +4,12 @@ use std::fmt;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use depute_core::machine::{Frame, Machine};
 use serde::{Serialize, Serializer};
 
-use crate::{Arguments, CallId, Content, Done, Error, FrameId, Paused, RunId, Stage, Usage};
+use crate::{
+    Arguments, CallId, Content, Done, Error, FrameId, Outcome, Paused, RunId, Stage, Usage,
+};
 
 /// Something that happened in a run, at any depth. As JSON it is a line of `depute run --json`.
 #[derive(Clone, Debug, Serialize)]
@@ -16,11 +19,12 @@ use crate::{Arguments, CallId, Content, Done, Error, FrameId, Paused, RunId, Sta
 pub enum Event {
     /// The run has started or resumed. This comes first, unless the run could not start.
     Started { run: RunId },
-    /// An agent is asking its model.
+    /// An agent is asking its model. Its turns on a task count from 1.
     ModelCall {
         #[serde(flatten)]
         agent: AgentPath,
         stage: Stage,
+        turn: u32,
     },
     /// A piece of a reply's text. All of it passes here, streamed or not.
     TextDelta {
@@ -92,6 +96,16 @@ pub enum Event {
     Failed(Error),
 }
 
+impl From<Result<Outcome, Error>> for Event {
+    fn from(ending: Result<Outcome, Error>) -> Self {
+        match ending {
+            Ok(Outcome::Done(done)) => Self::Done(done),
+            Ok(Outcome::Paused(paused)) => Self::Paused(paused),
+            Err(error) => Self::Failed(error),
+        }
+    }
+}
+
 fn as_text<S: Serializer>(content: &Content, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(content)
 }
@@ -123,6 +137,11 @@ impl AgentPath {
     pub(crate) fn new(parent: Option<&Self>, name: &Arc<str>, frame: FrameId) -> Self {
         let path = parent.map_or_else(|| name.clone(), |parent| format!("{parent}/{name}").into());
         Self { path, frame }
+    }
+
+    pub(crate) fn of(machine: &Machine, frame: FrameId) -> Self {
+        let Frame { parent, agent, .. } = machine.frame(frame);
+        Self::new(parent.map(|call| Self::of(machine, call.frame)).as_ref(), agent, frame)
     }
 
     /// The agent's own name.

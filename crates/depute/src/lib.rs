@@ -32,9 +32,12 @@ mod context;
 mod dotenv;
 mod error;
 mod event;
+mod follow;
 mod hook;
 mod input;
 mod journal;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod model;
 mod outcome;
 mod recording;
@@ -45,6 +48,8 @@ mod settings;
 mod skill;
 #[cfg(feature = "files")]
 mod team_file;
+#[cfg(feature = "otel")]
+mod telemetry;
 pub mod testing;
 #[cfg(feature = "files")]
 mod text_file;
@@ -64,12 +69,15 @@ pub use depute_macros::{tool, tools};
 pub use dotenv::read_dotenv;
 pub use error::Error;
 pub use event::{AgentPath, Call, Event};
+pub use follow::{Cursor, Feed, Follower, Relay};
 pub use futures_util::StreamExt;
 pub use hook::{Hook, Verdict};
 pub use input::Input;
 #[cfg(feature = "sqlite")]
 pub use journal::SqliteJournal;
 pub use journal::{Change, Journal, MemoryJournal, Query, RunInfo, Status};
+#[cfg(feature = "mcp")]
+pub use mcp::McpServer;
 pub use model::{Live, Model, Price, Provider};
 pub use outcome::{Done, Outcome, Paused, Waiting};
 pub use recording::{Action, Fork, Recording, Step, Task};
@@ -81,6 +89,8 @@ pub use settings::{Closing, Settings};
 pub use skill::Skill;
 #[cfg(feature = "files")]
 pub use team_file::TeamFile;
+#[cfg(feature = "otel")]
+pub use telemetry::Telemetry;
 #[cfg(feature = "files")]
 pub use tool::Command;
 pub use tool::Tool;

@@ -137,20 +137,15 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    pub(crate) fn new(
-        machine: &Machine,
-        agent: AgentPath,
-        call: Invocation,
-        reason: Reason,
-    ) -> Self {
-        let (name, index) = (call.name().into(), call.index());
-        Self {
+    pub(crate) fn all(machine: &Machine) -> Vec<Self> {
+        let describe = |(call, reason): (Invocation, _)| Self {
             id: machine.approval_id(&call),
-            agent,
-            name,
+            agent: AgentPath::of(machine, call.id.frame),
+            name: call.name().into(),
+            index: call.index(),
             arguments: call.arguments,
             reason,
-            index,
-        }
+        };
+        machine.waiting().map(describe).collect()
     }
 }

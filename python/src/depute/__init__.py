@@ -16,8 +16,10 @@ from ._errors import (
 )
 from ._hooks import Hook, Refuse, Retry
 from ._journal import Journal, MemoryJournal, Recording, RunInfo, SqliteJournal, StoredSession
+from ._mcp import McpServer
 from ._model import Model
 from ._run import Run
+from ._server import Server, serve_mcp
 from ._session import Session
 from ._shell import shell
 from ._staged import ManagerAgent, Outcome, SubAgent
@@ -52,6 +54,7 @@ __all__ = [
     "JournalError",
     "LimitReached",
     "ManagerAgent",
+    "McpServer",
     "Media",
     "MemoryJournal",
     "Model",
@@ -68,6 +71,7 @@ __all__ = [
     "Run",
     "RunError",
     "RunInfo",
+    "Server",
     "Session",
     "SetupError",
     "SqliteJournal",
@@ -78,6 +82,7 @@ __all__ = [
     "ToolResult",
     "Usage",
     "Waiting",
+    "serve_mcp",
     "shell",
     "tool",
 ]

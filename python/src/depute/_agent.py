@@ -93,6 +93,7 @@ class Agent(Member, Generic[T]):
         entries = [
             entry if isinstance(entry, Link) else as_tool(entry) for entry in rest.pop("tools", ())
         ]
+        entries += [tool for server in rest.pop("mcp", ()) for tool in server.tools()]
         entries += [_link(agent) for agent in rest.pop("delegates", ())]
         handoffs = list(rest.pop("handoffs", ()))
         entries += [
@@ -111,18 +112,18 @@ class Agent(Member, Generic[T]):
         models: Mapping[str, Model] | None = None,
         tools: Iterable[Function] = (),
         agent: str | None = None,
-        offline: bool = False,
+        offline: Recording | Path | None = None,
     ) -> Agent[str]:
         """The lead of a team file, or another `agent` of it.
 
         `text` stands in for what is stored at `path`. The file may name `models` and list `tools`,
-        and `model` replaces every model. With `offline`, as for a replay, its commands need not
-        exist.
+        and `model` replaces every model. With a recording as `offline`, it is made to replay that
+        run: its commands need not exist, and no MCP server is reached.
         """
         load_dotenv()
         kept, models = [as_tool(tool) for tool in tools], dict(models or {})
         native = _native.Agent.from_file(
-            (path, text, offline),
+            (path, text, None if offline is None else as_recording(offline)._native),
             model._native if isinstance(model, Model) else model,
             {name: as_model(given)._native for name, given in models.items()},
             [tool._native for tool in kept],

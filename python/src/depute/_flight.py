@@ -85,7 +85,7 @@ class Flight:
         try:
             work = Handler._known[letter.handler]._work(decode(letter.json), self)
         except BaseException as error:
-            return self._abort(error)
+            return self._abort(letter, error)
         if work.is_async:
             self._schedule(letter, work, work.start)
         elif work.may_block and self._uses_threads:
@@ -185,9 +185,9 @@ class Flight:
         if work.recover and isinstance(error, Exception) and (answer := work.recover(error)):
             question.answer(encode(answer))
         else:
-            self._abort(error)
+            self._abort(question, error)
 
-    def _abort(self, error: BaseException) -> None:
+    def _abort(self, question: _native.Question, error: BaseException) -> None:
         self.fatal = self.fatal or error
         if self.job:
             self.job.cancel()

@@ -6,6 +6,7 @@ import atexit
 import json
 import os
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -85,11 +86,26 @@ class Journal:
     _opened: _native.Journal
 
     def runs(
-        self, *, status: Status | None = None, session: str | None = None, limit: int | None = None
+        self,
+        *,
+        status: Status | None = None,
+        session: str | None = None,
+        search: str | None = None,
+        before: str | None = None,
+        limit: int | None = None,
     ) -> list[RunInfo]:
-        """List runs, the latest first."""
-        query = encode({"status": status, "session": session, "limit": limit})
+        """List runs, the latest first. `before` is the id that ended the page before."""
+        filters = {"status": status, "session": session, "search": search, "before": before}
+        query = encode({**filters, "limit": limit})
         return list(map(_info, json.loads(self._native().runs(query))))
+
+    def follow(self, run_id: str, after: str | None = None) -> Iterator[Json]:
+        """Yield the events of a run that any process drives, until it stops.
+
+        Each has a `cursor`, which as `after` goes on from there. A reply's text comes whole.
+        """
+        for cursor, event in iter(self._native().follow(run_id, after).next, None):
+            yield {**json.loads(event), "cursor": cursor}
 
     def load(self, run_id: str) -> Recording:
         """Read a run."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import os
+import warnings
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -172,8 +173,19 @@ NO_SETTINGS = Layer()
 
 
 def load_dotenv() -> None:
-    """Set the variables of `./.env` that are not set already, once for each folder."""
+    """Set the variables of `./.env` that are not set already, once for each folder, and
+    export spans if the variables ask for that."""
     _load_dotenv(os.getcwd())
+    _export_spans()
+
+
+@functools.cache
+def _export_spans() -> None:
+    try:
+        _native.export_spans()
+    except SetupError as error:
+        # These variables are often set for other programs, so a fault in them stops no run.
+        warnings.warn(str(error), RuntimeWarning, stacklevel=1)
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from . import _native
 from ._errors import SetupError
 from ._hooks import Hook
 from ._journal import Journal, StoredSession
+from ._mcp import McpServer
 from ._member import Link, Member
 from ._model import NO_SETTINGS, Layer, Model
 from ._session import Session
@@ -17,7 +18,7 @@ from ._tool import Function
 from ._values import Budget, Json, Path
 
 STAGES = ("planning", "tool_calling", "final_response")
-LISTS = ("tools", "delegates", "handoffs", "skills", "hooks")
+LISTS = ("tools", "delegates", "handoffs", "skills", "hooks", "mcp")
 COUNTS = ("max_turns", "parallel", "max_result_bytes")
 KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("name", "instructions", "description", "backstory", "goal"), (str,)),
@@ -52,6 +53,7 @@ class AgentOptions(Overrides, total=False):
     backstory: str
     goal: str
     tools: Iterable[Function | Link]
+    mcp: Iterable[McpServer]
     delegates: Iterable[Member]
     handoffs: Iterable[Member | tuple[str, str]]
     """Agents, or the name and description of one that is not made yet."""

@@ -34,7 +34,7 @@ class PostOffice:
         # An empty context, so that the first caller's variables do not live as long as the loop.
         contextvars.Context().run(loop.add_reader, self.mailbox.fileno(), self._hear_bell)
         if (engine := self.mailbox.attach()) is not None:
-            contextvars.Context().run(loop.add_reader, engine, self.turn)
+            contextvars.Context().run(lambda: loop.add_reader(engine, self.turn))
 
     def is_free(self) -> bool:
         loop = self.loop()

@@ -138,7 +138,7 @@ class Run(Generic[T]):
                             yield event if type(event) is dict else _read(event, form)
                     elif isinstance(letter, _native.Stopped):
                         stopped = letter
-                    else:
+                    elif not isinstance(letter, str):
                         flight.handle(letter)
         yield self._last(stopped, flight, form)
 
@@ -174,7 +174,7 @@ class Run(Generic[T]):
                             yield event if type(event) is dict else _read(event, form)
                     elif isinstance(letter, _native.Stopped):
                         stopped = letter
-                    else:
+                    elif not isinstance(letter, str):
                         flight.handle(letter)
             except asyncio.CancelledError:
                 # Tools get to clean up before the cancellation goes on.

@@ -153,6 +153,16 @@ class Tool(Handler):
         )
 
 
+class ServedTool(Tool):
+    """A tool of an MCP server, which the engine runs."""
+
+    def __init__(self, native: _native.Tool) -> None:
+        definition = definitions(native)[1]
+        self.name, self.description = definition["name"], definition["description"]
+        self.parameters, self.handler = definition["parameters"], None
+        self._native, self._signature, self._options, self._is_named = native, None, {}, True
+
+
 def _returned(value: object) -> object:
     return value if type(value) is str else _encoding.result(value)
 
@@ -174,6 +184,10 @@ def make_tool(
     if not callable(source):
         fix = "; list an agent in `delegates`" if hasattr(source, "list_tools") else ""
         raise SetupError(f"{source!r} is neither a function nor a Tool{fix}")
+    if isinstance(source, ServedTool):
+        if name or description or schema or options:
+            raise SetupError(f"tool `{source.name}` takes its options from its `McpServer`")
+        return source
     described, parameters, is_named = None, None, name is not None
     if not isinstance(source, Tool) and (inner := _tool_inside(source)):
         # A decorator or a partial around a tool must not take away its approval.

@@ -225,6 +225,11 @@ impl Machine {
         self.halt.as_ref()
     }
 
+    /// Halts for a reason from outside, unless it has halted already.
+    pub fn halt_for(&mut self, reason: Failure) {
+        self.halt.get_or_insert(reason);
+    }
+
     /// A frame in which something may be due.
     pub fn next_ready(&mut self) -> Option<FrameId> {
         while self.halt.is_none() && self.stop.is_none() {

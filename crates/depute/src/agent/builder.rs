@@ -1,9 +1,9 @@
 //! Describing an agent, and checking the description.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use depute_core::spec::Toolbox;
+use depute_core::spec::{Toolbox, as_tool_name};
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
 use serde::de::DeserializeOwned;
@@ -210,7 +210,6 @@ impl Member {
             models.try_for_each(Model::check_complete)?;
         }
         self.complete_tools()?;
-        self.toolbox = Arc::new(Toolbox::new(self.tools.iter().map(|tool| tool.spec().clone())));
 
         let member = Arc::new(self);
         let mut team = Team::from([(member.name.clone(), member.clone())]);
@@ -241,6 +240,7 @@ impl Member {
         }
         #[cfg(feature = "files")]
         self.offer_skills()?;
+        self.part_clashing_names();
         for tool in &self.tools {
             tool.check().map_err(|fault| format!("tool `{}`: {fault}", tool.name()))?;
             if let ToolKind::Delegate { agent, .. } | ToolKind::Handoff { agent } =
@@ -252,10 +252,29 @@ impl Member {
                 ));
             }
         }
-        match first_repeat(self.tools.iter().map(Tool::name)) {
-            Some(name) => Err(format!("two of its tools are named `{name}`; give one an alias")),
-            None => Ok(()),
+        self.index_tools()
+    }
+
+    /// A server can add a tool at any time, which must neither hide another nor stop the team.
+    fn part_clashing_names(&mut self) {
+        let mut uses = HashMap::<_, usize>::new();
+        for tool in &self.tools {
+            *uses.entry(tool.spec().name.clone()).or_default() += 1;
         }
+        for tool in self.tools.iter_mut().filter(|tool| uses[tool.name()] > 1) {
+            if let Some(listing) = &tool.spec().listing {
+                let name = as_tool_name(&format!("{}_{}", listing.server, tool.name()));
+                *tool = tool.clone().alias(&name);
+            }
+        }
+    }
+
+    pub(super) fn index_tools(&mut self) -> Result<(), String> {
+        if let Some(name) = first_repeat(self.tools.iter().map(Tool::name)) {
+            return Err(format!("two of its tools are named `{name}`; give one an alias"));
+        }
+        self.toolbox = Arc::new(Toolbox::new(self.tools.iter().map(|tool| tool.spec().clone())));
+        Ok(())
     }
 }
 

@@ -55,7 +55,7 @@ pub(crate) struct Charter {
 pub(crate) type Team = HashMap<Arc<str>, Arc<Member>>;
 
 /// One agent's own definition.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Member {
     pub(crate) name: Arc<str>,
     description: String,
@@ -142,6 +142,30 @@ impl Agent {
         Run::new(self.clone(), Origin::Fork(fork.into()))
     }
 
+    /// A copy that also offers tools which its caller runs, given as for [`Tool::from_definition`].
+    pub fn with_caller_tools(&self, definitions: &[serde_json::Value]) -> Result<Self, Error> {
+        let mut member = Member::clone(self.member());
+        for tool in definitions.iter().map(Tool::from_definition) {
+            tool.check()
+                .map_err(|fault| Error::setup(format!("tool `{}`: {fault}", tool.name())))?;
+            member.tools.push(tool);
+        }
+        member.index_tools().map_err(|f| Error::setup(format!("agent `{}`: {f}", self.name())))?;
+        let (member, mut team) = (Arc::new(member), self.team().clone());
+        team.insert(member.name.clone(), member.clone());
+        Ok(Self::leading(member, team.into(), self.0.charter.clone()))
+    }
+
+    /// The team file that it was loaded from, if any.
+    pub fn source(&self) -> Option<Arc<Source>> {
+        self.0.charter.source.clone()
+    }
+
+    /// The form that its answer must have, if any.
+    pub fn output_schema(&self) -> Option<&Schema> {
+        self.0.member.output.as_ref()
+    }
+
     /// Its name.
     pub fn name(&self) -> &str {
         &self.0.member.name
@@ -199,10 +223,6 @@ impl Agent {
 
     pub(crate) fn member(&self) -> &Arc<Member> {
         &self.0.member
-    }
-
-    pub(crate) fn source(&self) -> Option<Arc<Source>> {
-        self.0.charter.source.clone()
     }
 
     pub(crate) fn budget(&self) -> Budget {

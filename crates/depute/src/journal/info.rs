@@ -115,6 +115,12 @@ impl FromStr for Status {
 #[must_use]
 #[non_exhaustive]
 pub struct Query {
+    /// Only this one.
+    pub run: Option<RunId>,
+    /// Only those that were stored before this one, for the next page of a list.
+    pub before: Option<RunId>,
+    /// Only those with this text, in any case, in their id, agent, session or start of the prompt.
+    pub search: Option<String>,
     /// Only those with this status.
     pub status: Option<Status>,
     /// Only those of this stored session.
@@ -144,9 +150,27 @@ impl Query {
         Self { limit: Some(runs), ..self }
     }
 
-    /// Whether a run has the status and the session that are asked for.
+    /// Only this one.
+    pub fn run(self, id: RunId) -> Self {
+        Self { run: Some(id), ..self }
+    }
+
+    /// Whether a run fits all that is asked but `before` and `limit`.
     pub fn matches(&self, run: &RunInfo) -> bool {
         self.status.is_none_or(|status| status == run.status)
+            && self.run.is_none_or(|id| id == run.id)
             && self.session.as_deref().is_none_or(|name| Some(name) == run.session.as_deref())
+            && self.search.as_ref().map(|text| text.to_lowercase()).is_none_or(|text| {
+                let session = run.session.as_deref().unwrap_or_default();
+                let fields = [&*run.prompt, &run.agent, session, &run.id.to_string()];
+                fields.iter().any(|field| field.to_lowercase().contains(&text))
+            })
+    }
+
+    /// Applies it to all runs, given the latest first.
+    pub fn select<'a>(&self, runs: impl Iterator<Item = &'a RunInfo>) -> Vec<RunInfo> {
+        let runs = runs.skip_while(|run| self.before.is_some_and(|id| id != run.id));
+        let runs = runs.skip(self.before.iter().len()).filter(|run| self.matches(run));
+        runs.take(self.limit.unwrap_or(usize::MAX)).cloned().collect()
     }
 }

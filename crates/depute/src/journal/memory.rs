@@ -67,10 +67,13 @@ impl Journal for MemoryJournal {
         Ok(lock(&self.0).get(&run).map(|stored| stored.log.clone()).unwrap_or_default())
     }
 
-    async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {
+    async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
         let runs = lock(&self.0);
-        let found = runs.values().rev().map(|stored| &stored.info).filter(|run| query.matches(run));
-        Ok(found.take(query.limit.unwrap_or(usize::MAX)).cloned().collect())
+        Ok(runs.get(&run).and_then(|stored| stored.log.get(position..)).unwrap_or_default().into())
+    }
+
+    async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {
+        Ok(query.select(lock(&self.0).values().rev().map(|stored| &stored.info)))
     }
 
     async fn delete(&self, doomed: &[RunId]) -> Result<usize, Failure> {

@@ -37,6 +37,11 @@ pub trait Journal: Send + Sync + 'static {
         self.load(run).await
     }
 
+    /// That log's entries from this position on.
+    async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
+        Ok(self.load_own(run).await?.into_iter().skip(position).collect())
+    }
+
     /// The runs that fit a query, the latest to start first.
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure>;
 
@@ -134,6 +139,10 @@ impl<J: Journal + ?Sized> Journal for Arc<J> {
 
     async fn load_own(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
         J::load_own(self, run).await
+    }
+
+    async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
+        J::load_from(self, run, position).await
     }
 
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {

@@ -21,7 +21,7 @@ struct Purpose {
 static CLIENTS: Mutex<Vec<(Purpose, Weak<Client>)>> = Mutex::new(Vec::new());
 
 /// The client through which to reach a URL.
-pub(super) fn client_for(url: &Url) -> reqwest::Result<Arc<Client>> {
+pub(crate) fn client_for(url: &Url) -> reqwest::Result<Arc<Client>> {
     let purpose = Purpose {
         runtime: Handle::current().id(),
         is_secure: url.scheme() == "https",

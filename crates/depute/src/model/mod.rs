@@ -18,6 +18,8 @@ use depute_core::spec::Rates;
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
+#[cfg(feature = "mcp")]
+pub(crate) use client::client_for;
 use config::{Config, Key, Secret, Shared};
 #[cfg(feature = "files")]
 pub(crate) use presets::is_key_variable;

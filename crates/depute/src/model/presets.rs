@@ -58,7 +58,8 @@ pub(super) fn find(name: &str) -> Result<&'static Preset, String> {
 /// Whether some provider reads its key from this variable.
 #[cfg(feature = "files")]
 pub(crate) fn is_key_variable(name: &str) -> bool {
-    PRESETS.iter().any(|preset| [preset.key_variable, preset.token_variable].contains(&name))
+    name == "DEPUTE_TOKEN"
+        || PRESETS.iter().any(|preset| [preset.key_variable, preset.token_variable].contains(&name))
 }
 
 impl Preset {

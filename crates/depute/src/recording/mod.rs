@@ -7,14 +7,12 @@ mod tree;
 
 use std::sync::Arc;
 
-use depute_core::machine::{Frame, Machine};
+use depute_core::machine::Machine;
 pub use fork::Fork;
 pub use tree::{Action, Step, Task};
 
 use crate::log::{Entry, FORMAT, Record, Source, Stop};
-use crate::{
-    AgentPath, Change, Error, ErrorKind, Failure, FrameId, Journal, RunId, RunInfo, Status, Waiting,
-};
+use crate::{Change, Error, ErrorKind, Failure, Journal, RunId, RunInfo, Status, Waiting};
 
 /// A copy of a run's whole log. Clones share it.
 #[derive(Clone)]
@@ -74,6 +72,14 @@ impl Recording {
         self.0.machine.start().source.as_deref()
     }
 
+    /// The run and the step that it was forked from, if it was.
+    pub fn forked_from(&self) -> Option<(RunId, usize)> {
+        self.0.log.iter().rev().find_map(|entry| match &entry.record {
+            Record::Forked(fork) => Some((fork.from, fork.step)),
+            _ => None,
+        })
+    }
+
     /// The text of the user's last message in its input.
     pub fn prompt(&self) -> std::borrow::Cow<'_, str> {
         self.0.machine.start().prompt()
@@ -81,11 +87,7 @@ impl Recording {
 
     /// The calls, at any depth, that wait for an answer.
     pub fn waiting(&self) -> Vec<Waiting> {
-        let machine = &self.0.machine;
-        let waiting = machine.waiting().map(|(call, reason)| {
-            Waiting::new(machine, path(machine, call.id.frame), call, reason)
-        });
-        waiting.collect()
+        Waiting::all(&self.0.machine)
     }
 
     /// Its answer, if it has one.
@@ -112,11 +114,6 @@ impl std::fmt::Debug for Recording {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_tuple("Recording").field(&self.0.info).finish()
     }
-}
-
-fn path(machine: &Machine, frame: FrameId) -> AgentPath {
-    let Frame { parent, agent, .. } = machine.frame(frame);
-    AgentPath::new(parent.map(|call| path(machine, call.frame)).as_ref(), agent, frame)
 }
 
 pub(crate) fn load(log: &[Entry]) -> Result<Machine, Failure> {

@@ -7,8 +7,8 @@ use depute_core::machine::Machine;
 use serde::Serialize;
 
 use super::{Recording, is_step, worked};
-use crate::log::Record;
-use crate::{Arguments, CallId, FrameId, Reason, Stage, Usage};
+use crate::log::{Briefing, Record};
+use crate::{Arguments, CallId, FrameId, Reason, Reply, Stage, Usage};
 
 /// One agent's work on one task.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -16,6 +16,8 @@ use crate::{Arguments, CallId, FrameId, Reason, Stage, Usage};
 pub struct Task {
     /// The agent that took it on.
     pub agent: Arc<str>,
+    /// The number by which events name it.
+    pub frame: u32,
     /// How long it was worked on, without any pauses.
     pub milliseconds: u64,
     /// What it cost, with the tasks below it.
@@ -30,6 +32,8 @@ pub struct Task {
 pub struct Step {
     /// Its place in the order in which the run's steps ended, from 1; none if it has not ended.
     pub number: Option<usize>,
+    /// For how many milliseconds the run had been worked on when it began; none if it never did.
+    pub began: Option<u64>,
     /// How long it took.
     pub milliseconds: u64,
     /// What was done.
@@ -45,7 +49,17 @@ pub struct Step {
 pub enum Action {
     /// A model replied with this text, or failed for this reason.
     #[non_exhaustive]
-    Model { model: String, stage: Stage, text: String, is_error: bool, usage: Usage },
+    Model {
+        model: String,
+        stage: Stage,
+        text: String,
+        reasoning: String,
+        is_error: bool,
+        usage: Usage,
+        /// Its system prompt and parameters, where a journal kept them.
+        #[serde(skip)]
+        briefing: Option<Arc<Briefing>>,
+    },
     /// A call, with its whole result, why it is waiting, and the task that it delegated.
     #[non_exhaustive]
     Call {
@@ -66,14 +80,14 @@ struct Draft {
     opened: u64,
     /// When it last changed.
     changed: u64,
-    models: Vec<(Stage, String)>,
+    briefings: Vec<(Stage, Arc<Briefing>)>,
 }
 
 #[derive(Default)]
 struct Reader {
     drafts: Vec<Draft>,
-    /// Each call's place among its task's steps, and when it began.
-    calls: HashMap<CallId, (usize, Option<u64>)>,
+    /// Each call's place among its task's steps.
+    calls: HashMap<CallId, usize>,
     steps: usize,
 }
 
@@ -115,29 +129,32 @@ impl Recording {
 
 impl Reader {
     fn open(&mut self, agent: &Arc<str>, clock: u64) {
-        let task = Task { agent: agent.clone(), ..Task::default() };
-        self.drafts.push(Draft { task, opened: clock, changed: clock, models: Vec::new() });
+        let task =
+            Task { agent: agent.clone(), frame: self.drafts.len() as u32, ..Task::default() };
+        self.drafts.push(Draft { task, opened: clock, changed: clock, briefings: Vec::new() });
     }
 
     fn read(&mut self, record: &Record, clock: u64, machine: &Machine) {
         match record {
             Record::Briefed { frame, stage, briefing } => {
-                self.drafts[frame.index()].models.push((*stage, briefing.model.clone()));
+                self.drafts[frame.index()].briefings.push((*stage, briefing.clone()));
             }
             Record::Replied { frame, stage, reply } => {
-                self.add_model_call(*frame, Some(*stage), &reply.text, reply.usage, clock);
+                self.add_model_call(*frame, Some(*stage), reply, clock);
                 for (call, _) in machine.open_calls(*frame) {
                     let (id, name, arguments) = (call.id, call.name().into(), call.arguments);
                     let (result, is_error, waiting, task) = Default::default();
                     let action =
                         Action::Call { id, name, arguments, result, is_error, waiting, task };
                     let steps = &mut self.drafts[frame.index()].task.steps;
-                    self.calls.insert(id, (steps.len(), None));
-                    steps.push(Step { number: None, milliseconds: 0, action });
+                    self.calls.insert(id, steps.len());
+                    steps.push(Step { number: None, began: None, milliseconds: 0, action });
                 }
             }
             Record::ModelFailed { frame, failure } => {
-                self.add_model_call(*frame, None, &failure.message, failure.usage(), clock);
+                let mut told = Reply::from(&*failure.message);
+                told.usage = failure.usage();
+                self.add_model_call(*frame, None, &told, clock);
             }
             Record::Delegated { agent, .. } => self.open(agent, clock),
             _ => {}
@@ -149,38 +166,34 @@ impl Reader {
     }
 
     /// A call that failed has no stage of its own.
-    fn add_model_call(
-        &mut self,
-        frame: FrameId,
-        stage: Option<Stage>,
-        text: &str,
-        usage: Usage,
-        clock: u64,
-    ) {
-        let Draft { task, changed, models, .. } = &mut self.drafts[frame.index()];
-        let known = models.iter().rfind(|(briefed, _)| stage.is_none_or(|stage| stage == *briefed));
-        let (briefed, model) = known.cloned().unwrap_or((Stage::Turn, String::new()));
-        let (text, is_error) = (text.into(), stage.is_none());
-        let action =
-            Action::Model { model, stage: stage.unwrap_or(briefed), text, is_error, usage };
-        task.steps.push(Step { number: Some(self.steps), milliseconds: clock - *changed, action });
-        task.usage += usage;
+    fn add_model_call(&mut self, frame: FrameId, stage: Option<Stage>, reply: &Reply, clock: u64) {
+        let Draft { task, changed, briefings, .. } = &mut self.drafts[frame.index()];
+        let known = briefings.iter().rfind(|(own, _)| stage.is_none_or(|stage| stage == *own));
+        let (briefed, briefing) = known.cloned().unzip();
+        let action = Action::Model {
+            model: briefing.as_ref().map(|briefing| briefing.model.clone()).unwrap_or_default(),
+            stage: stage.or(briefed).unwrap_or(Stage::Turn),
+            text: reply.text.clone(),
+            reasoning: reply.reasoning.clone(),
+            is_error: stage.is_none(),
+            usage: reply.usage,
+            briefing,
+        };
+        let (number, began) = (Some(self.steps), Some(*changed));
+        task.steps.push(Step { number, began, milliseconds: clock - *changed, action });
+        task.usage += reply.usage;
         *changed = clock;
     }
 
     fn follow_call(&mut self, call: CallId, record: &Record, clock: u64) -> Option<()> {
-        let began = &mut self.calls.get_mut(&call)?.1;
-        if matches!(record, Record::ToolStarted { .. } | Record::Delegated { .. }) {
-            *began = Some(clock);
-        }
-        let (took, steps) = (began.map_or(0, |began| clock - began), self.steps);
-        let Step { number, milliseconds, action } = self.step(call)?;
+        let steps = self.steps;
+        let Step { number, began, milliseconds, action } = self.step(call)?;
         let Action::Call { arguments, result, is_error, .. } = action else { return None };
         match record {
+            Record::ToolStarted { .. } | Record::Delegated { .. } => *began = Some(clock),
             Record::Screened { arguments: Some(changed), .. } => *arguments = changed.clone(),
-
             Record::CallFinished { result: ended, .. } => {
-                (*number, *milliseconds) = (Some(steps), took);
+                (*number, *milliseconds) = (Some(steps), clock - began.unwrap_or(clock));
                 (*result, *is_error) = (Some(ended.content.to_string()), ended.is_error);
             }
             _ => {}
@@ -189,6 +202,6 @@ impl Reader {
     }
 
     fn step(&mut self, call: CallId) -> Option<&mut Step> {
-        self.drafts.get_mut(call.frame.index())?.task.steps.get_mut(self.calls.get(&call)?.0)
+        self.drafts.get_mut(call.frame.index())?.task.steps.get_mut(*self.calls.get(&call)?)
     }
 }

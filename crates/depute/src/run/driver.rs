@@ -8,12 +8,14 @@ use depute_core::log::{Briefing, Entry, Record, Stop};
 use depute_core::machine::{Effect, Machine, Step};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use tracing::Instrument;
 
 use super::effects::{Ask, Landing, Scene};
 use super::flight::Flight;
 use super::keeper::Keeper;
 use super::seat::{Seat, Seats};
-use super::{Options, Origin, Outbox, Run};
+use super::spans::Spans;
+use super::{Options, Origin, Outbox, Run, narrate};
 use crate::recording::load;
 use crate::{
     Agent, Context, Error, ErrorKind, Event, Failure, FrameId, Live, Outcome, Recording, Request,
@@ -32,6 +34,9 @@ pub(super) struct Driver {
     pub(super) worked: u64,
     pub(super) seats: Seats,
     pub(super) outbox: Option<Outbox>,
+    spans: Option<Box<Spans>>,
+    /// Once this completes, nothing new is begun.
+    stop: Option<Interruption>,
     /// Events wait here until the records behind them are stored.
     pub(super) news: Vec<Event>,
     /// Whether a tool may have acted, in which case even a failed run leaves a trace in its session.
@@ -63,7 +68,7 @@ enum Job {
 }
 
 async fn set_up(run: Run, outbox: Option<Outbox>) -> Result<(Box<Driver>, Job), Error> {
-    let Run { agent, mut options, origin, mode, output, answers, cancel } = run;
+    let Run { agent, mut options, origin, mode, output, answers, cancel, stop } = run;
     if let Some(layer) = &options.overrides {
         layer.check().map_err(|fault| Error::setup(format!("the run's settings: {fault}")))?;
     }
@@ -95,7 +100,8 @@ async fn set_up(run: Run, outbox: Option<Outbox>) -> Result<(Box<Driver>, Job), 
     if outbox.is_some() {
         driver.news.push(Event::Started { run: driver.machine.start().run });
     }
-    driver.outbox = outbox;
+    (driver.outbox, driver.stop) = (outbox, stop);
+    driver.spans = recording.is_none().then(|| Spans::start(&driver.machine)).flatten();
     let job = match recording {
         Some(recording) => Job::Replay(recording),
         None => Job::Drive([cancel, driver.apply_budget()?]),
@@ -117,7 +123,7 @@ impl Driver {
             .clone()
             .map(|journal| Keeper::new(journal, RunInfo::new(&machine, log), stored).map(Box::new));
         let (keeper, started_at) = (keeper.transpose()?, log.first().map_or(0, |first| first.at));
-        let (unstored, worked, seats, outbox, news, has_acted) = Default::default();
+        let (unstored, worked, seats, outbox, spans, stop, news, has_acted) = Default::default();
         Ok(Self {
             agent,
             options,
@@ -128,6 +134,8 @@ impl Driver {
             worked,
             seats,
             outbox,
+            spans,
+            stop,
             news,
             has_acted,
         })
@@ -191,10 +199,20 @@ impl Driver {
 
     /// Makes every decision that is due.
     fn advance(&mut self, due: &mut Vec<BoxFuture<'static, Landing>>) -> Result<(), Failure> {
+        let mut stop = self.stop.as_mut().and_then(FutureExt::now_or_never);
+        if let Some(reason) = stop.clone() {
+            self.stop = Some(ready(reason).boxed());
+        }
         while let Some(id) = self.machine.next_ready() {
             while !self.machine.frame(id).is_closed() {
                 let seat = self.seats.get(id, &self.machine, &self.agent, &self.options)?;
                 match self.machine.step(id, &seat.role) {
+                    Step::Effect(_) | Step::Record(Record::ToolStarted { .. })
+                        if let Some(reason) = stop.take() =>
+                    {
+                        self.machine.halt_for(reason);
+                        break;
+                    }
                     Step::Record(record) => self.commit(record)?,
                     Step::Effect(effect) => due.push(self.perform(id, effect)?),
                     Step::Idle => break,
@@ -220,10 +238,12 @@ impl Driver {
         let stage = if let Effect::Ask(stage) = effect { Some(stage) } else { None };
         let scene =
             |turn, call| Scene { context: Context { run, agent, turn, call, stage, deps }, hooks };
-        Ok(match effect {
+        let mut span = None;
+        let work = match effect {
             Effect::Ask(stage) => {
+                let turn = frame.replies + 1;
                 if self.outbox.is_some() {
-                    self.news.push(Event::ModelCall { agent: seat.path.clone(), stage });
+                    self.news.push(Event::ModelCall { agent: seat.path.clone(), stage, turn });
                 }
                 let model = seat.model(stage);
                 let (debug, outbox) = (seat.profile.debugs(stage), self.outbox.clone());
@@ -235,9 +255,9 @@ impl Driver {
                 let mut request = Request::new(thread.brief.clone(), messages);
                 request.stream = outbox.is_some() && !self.options.whole_replies;
                 let live = Live::new(std::mem::take(&mut thread.encoder));
-                scene(frame.replies + 1, None)
-                    .ask(Ask { stage, model, request, live, outbox, debug })
-                    .boxed()
+                span =
+                    self.spans.as_mut().map(|s| s.ask(&self.machine, id, stage, &model, &request));
+                scene(turn, None).ask(Ask { stage, model, request, live, outbox, debug }).boxed()
             }
             Effect::Screen(call) => {
                 scene(frame.replies, Some(call.id)).screen(seat.tool(call.name())?, call).boxed()
@@ -246,9 +266,11 @@ impl Driver {
                 scene(frame.replies, Some(call.id)).review(call, result).boxed()
             }
             Effect::Run(call) => {
+                span = self.spans.as_mut().map(|spans| spans.call(&self.machine, call.id));
                 scene(frame.replies, Some(call.id)).run(seat.tool(call.name())?, call).boxed()
             }
-        })
+        };
+        Ok(span.into_iter().fold(work, |work, span| work.instrument(span).boxed()))
     }
 
     /// Logs what a stage's model is told, the first time that this driver asks it in a frame.
@@ -288,9 +310,13 @@ impl Driver {
                 self.commit(Record::Clipped { call: *call, bytes })?;
             }
         }
-        self.report_before(&record)?;
-        self.machine.apply(&record)?;
-        self.report_after(&record)?;
+        if let Some(spans) = &mut self.spans {
+            spans.note(&self.machine, &record);
+        }
+        match self.outbox {
+            Some(_) => narrate(&mut self.machine, &record, &mut self.news)?,
+            None => self.machine.apply(&record)?,
+        }
         self.has_acted |= record.act().is_some();
         if let Record::Closed { frame, .. } = record {
             self.seats.vacate(frame);

@@ -8,6 +8,7 @@ mod origin;
 mod replay;
 mod report;
 mod seat;
+mod spans;
 mod stream;
 
 use std::any::Any;
@@ -21,6 +22,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 
 pub(crate) use effects::caught;
+pub(crate) use report::{narrate, outcome};
 pub use stream::Events;
 pub(crate) use stream::Outbox;
 
@@ -45,6 +47,7 @@ pub struct Run {
     output: Option<Schema>,
     answers: Vec<(CallId, Answer)>,
     cancel: Option<BoxFuture<'static, Failure>>,
+    stop: Option<BoxFuture<'static, Failure>>,
 }
 
 pub(crate) enum Origin {
@@ -73,7 +76,7 @@ struct Options {
 impl Run {
     pub(crate) fn new(agent: Agent, origin: Origin) -> Self {
         let (options, answers) = Default::default();
-        Self { agent, options, origin, mode: None, output: None, answers, cancel: None }
+        Self { agent, options, origin, mode: None, output: None, answers, cancel: None, stop: None }
     }
 
     fn change(mut self, change: impl FnOnce(&mut Options)) -> Self {
@@ -188,6 +191,13 @@ impl Run {
         Self { cancel: Some(signal.map(cancelled).boxed()), ..self }
     }
 
+    /// The same, but model calls and tools that are under way may end first, so that nothing paid
+    /// for is lost and no call is left in doubt.
+    pub fn stop_on(self, signal: impl Future + Send + 'static) -> Self {
+        let stopped = |_| Failure::new(ErrorKind::Cancelled, "the run was stopped");
+        Self { stop: Some(signal.map(stopped).boxed()), ..self }
+    }
+
     /// Lets a waiting call run. For a call in doubt, that runs it again.
     pub fn approve(self, call: &CallId) -> Self {
         self.answer(call, Answer::Approve)
@@ -247,6 +257,12 @@ pub(crate) struct Resumer {
 }
 
 impl Resumer {
+    /// For a run that is only read, whose team is not at hand.
+    pub(crate) fn detached(id: RunId) -> Self {
+        let agent = Agent::leading(Arc::default(), Arc::default(), Default::default());
+        Self { id, agent, options: Options::default() }
+    }
+
     pub(crate) fn run(&self) -> Run {
         Run { options: self.options.clone(), ..Run::new(self.agent.clone(), Origin::Log(self.id)) }
     }

@@ -217,7 +217,8 @@ impl Replay<'_> {
                 Step::Record(record) => return Ok(self.describe(&record, false)),
                 Step::Effect(Effect::Ask(stage)) => {
                     self.asking.insert(frame, stage);
-                    news.push(Event::ModelCall { agent: seat.path.clone(), stage });
+                    let turn = machine.frame(frame).replies + 1;
+                    news.push(Event::ModelCall { agent: seat.path.clone(), stage, turn });
                     return Ok(Deed::asks(stage));
                 }
                 Step::Effect(Effect::Run(call) | Effect::Review(call, _)) => {

@@ -161,6 +161,7 @@ impl Seat {
             name: tool.name.clone(),
             description: tool.description.clone(),
             parameters: tool.parameters.clone(),
+            listing: tool.listing.clone(),
         };
         let mut parameters = brief.parameters.clone();
         for (_, value) in

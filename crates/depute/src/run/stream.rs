@@ -40,11 +40,7 @@ impl Stream for Events {
         let Some(run) = &mut self.run else { return Poll::Ready(None) };
         if let Poll::Ready(ending) = run.poll_unpin(cx) {
             self.run = None;
-            self.outbox.send(match ending {
-                Ok(Outcome::Done(done)) => Event::Done(done),
-                Ok(Outcome::Paused(paused)) => Event::Paused(paused),
-                Err(error) => Event::Failed(error),
-            });
+            self.outbox.send(ending.into());
         }
         let Self { outbox, unread, .. } = &mut *self;
         std::mem::swap(unread, &mut lock(&outbox.0));

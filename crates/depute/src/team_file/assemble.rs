@@ -1,7 +1,7 @@
 //! From a file's entries to agents, with each mistake found at its line.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use depute_core::machine::MAX_DEPTH;
@@ -26,6 +26,8 @@ struct Assembly<'a> {
     folder: PathBuf,
     model: Model,
     tools: IndexMap<&'a str, Tool>,
+    /// The tools of each MCP server that an agent uses.
+    served: HashMap<&'a str, Vec<Tool>>,
     built: HashMap<&'a str, Agent>,
     /// The agents that are being built, each the delegator of the next.
     chain: Vec<&'a str>,
@@ -37,6 +39,7 @@ pub(super) fn team(source: &TeamFile) -> Result<Agent, Mistake> {
     let mut assembly = Assembly {
         source,
         folder: path.parent().unwrap_or(&path).into(),
+        served: HashMap::new(),
         model: source.shared_model()?,
         tools: source.tools.iter().map(|tool| (tool.name(), tool.clone())).collect(),
         built: HashMap::new(),
@@ -50,6 +53,8 @@ pub(super) fn team(source: &TeamFile) -> Result<Agent, Mistake> {
             );
         }
     }
+    #[cfg(feature = "mcp")]
+    assembly.served.extend(source.served_tools(&assembly.folder)?);
     let agents = source.file.agents.keys().map(|name| assembly.agent(name));
     let agents = agents.collect::<Result<Vec<_>, _>>()?;
     let lead =
@@ -84,7 +89,9 @@ impl<'a> Assembly<'a> {
         }
         let schema = Schema::new(schema);
         let mut tool = match &entry.command {
-            Some(words) => Tool::command(name, schema, self.command(words, entry)?),
+            Some(words) => {
+                Tool::command(name, schema, self.source.command(words, &entry.env, &self.folder)?)
+            }
             None => Tool::external(name, schema),
         };
         tool = tool.description(entry.description.as_deref().unwrap_or_default().trim());
@@ -120,33 +127,6 @@ impl<'a> Assembly<'a> {
             }
         })?;
         Ok(tool)
-    }
-
-    fn command(&self, words: &At<Vec<String>>, entry: &ToolEntry) -> Result<Command, Mistake> {
-        let (program, arguments) =
-            words.split_first().ok_or_else(|| words.mistake("`command` is empty"))?;
-        let mut command = Command::new(program).args(arguments).folder(&self.folder);
-        for variable in entry.env.iter().flatten() {
-            if variable.is_empty() || variable.contains(['=', '$', ' ']) {
-                return Err(variable.mistake(
-                    "`env` takes names only; set the value in the environment or in .env",
-                ));
-            }
-            if self.holds_a_key(variable) {
-                return Err(
-                    variable.mistake("this variable holds a provider's key, which no command gets")
-                );
-            }
-            command = command.pass_env(variable.as_str());
-        }
-        if !self.source.is_offline {
-            command.locate().map_err(|fault| words.mistake(fault))?;
-        }
-        Ok(command)
-    }
-
-    fn holds_a_key(&self, variable: &str) -> bool {
-        is_key_variable(variable) || self.source.named_models().any(|model| model.reads(variable))
     }
 
     fn agent(&mut self, name: &'a At<String>) -> Result<Agent, Mistake> {
@@ -244,6 +224,10 @@ impl<'a> Assembly<'a> {
             })?;
             builder = builder.tool(tool.clone());
         }
+        for name in entry.mcp.iter().flatten() {
+            let absent = || name.mistake("this program was built without Depute's `mcp` feature");
+            builder = builder.tools(self.served.get(name.as_str()).ok_or_else(absent)?.clone());
+        }
         for link in entry.delegates.iter().flatten() {
             let (name, _) = self.find(link)?;
             if let Some(start) = self.chain.iter().position(|other| *other == name.as_str()) {
@@ -284,6 +268,36 @@ impl<'a> Assembly<'a> {
             let fix = suggest(&link.agent, self.source.agent_names());
             link.mistake(format!("unknown agent `{}`; {fix}", link.agent))
         })
+    }
+}
+
+impl TeamFile {
+    pub(super) fn command(
+        &self,
+        words: &At<Vec<String>>,
+        env: &Option<Vec<At<String>>>,
+        folder: &Path,
+    ) -> Result<Command, Mistake> {
+        let (program, arguments) =
+            words.split_first().ok_or_else(|| words.mistake("`command` is empty"))?;
+        let mut command = Command::new(program).args(arguments).folder(folder);
+        for variable in env.iter().flatten() {
+            if variable.is_empty() || variable.contains(['=', '$', ' ']) {
+                return Err(variable.mistake(
+                    "`env` takes names only; set the value in the environment or in .env",
+                ));
+            }
+            if is_key_variable(variable) || self.named_models().any(|model| model.reads(variable)) {
+                return Err(
+                    variable.mistake("this variable holds a provider's key, which no command gets")
+                );
+            }
+            command = command.pass_env(variable.as_str());
+        }
+        if self.recording.is_none() {
+            command.locate().map_err(|fault| words.mistake(fault))?;
+        }
+        Ok(command)
     }
 }
 

@@ -28,6 +28,9 @@ pub(super) struct File {
     /// The tools by name.
     #[schemars(with = "Option<IndexMap<String, ToolEntry>>")]
     pub(super) tools: Option<IndexMap<At<String>, ToolEntry>>,
+    /// MCP servers by name.
+    #[schemars(with = "Option<IndexMap<String, ServerEntry>>")]
+    pub(super) mcp: Option<IndexMap<At<String>, ServerEntry>>,
 }
 
 /// Limits for the whole team on each run.
@@ -215,6 +218,8 @@ with_settings! {
         goal: Option<String>,
         /// Names from the file's `tools`.
         tools: Option<Vec<At<String>>>,
+        /// Names from the file's `mcp`.
+        mcp: Option<Vec<At<String>>>,
         /// Agents that it can give a task to, each offered as the tool `agent_NAME`.
         delegates: Option<Vec<At<Short<LinkEntry>>>>,
         /// Agents that it can give the conversation to, each offered as `transfer_to_NAME`.
@@ -301,6 +306,49 @@ pub(super) struct ToolEntry {
     pub(super) idempotent: Option<bool>,
     /// Seconds that the command may take (120).
     pub(super) timeout: Option<At<f64>>,
+}
+
+/// An MCP server. In its lists of tools, a final `*` stands for any ending.
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[cfg_attr(not(feature = "mcp"), expect(dead_code, reason = "any build reads the same files"))]
+pub(super) struct ServerEntry {
+    /// The program and its arguments.
+    pub(super) command: Option<At<Vec<String>>>,
+    /// Further environment variables that the program may see.
+    pub(super) env: Option<Vec<At<String>>>,
+    /// Where it speaks streamable HTTP, in place of a `command`.
+    pub(super) url: Option<String>,
+    /// The environment variable that holds the bearer token for the URL.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) api_key_env: Option<String>,
+    /// Further headers for each request to the URL.
+    pub(super) headers: Option<IndexMap<String, String>>,
+    /// Use only these tools.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) only: Option<Vec<String>>,
+    /// Leave these tools out.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) exclude: Option<Vec<String>>,
+    /// The tools whose calls wait for a person, or `true` for all.
+    #[serde(default, deserialize_with = "filled")]
+    pub(super) approval: Option<Choice>,
+    /// The tools that it is harmless to run twice, or `true` for all.
+    pub(super) idempotent: Option<Choice>,
+    /// Goes before each tool's name.
+    pub(super) prefix: Option<String>,
+    /// Seconds that a call may take (120).
+    pub(super) timeout: Option<At<f64>>,
+    /// Seconds that it may take to start (60).
+    pub(super) start_timeout: Option<At<f64>>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected true, false or a list of tools")]
+#[cfg_attr(not(feature = "mcp"), expect(dead_code, reason = "any build reads the same files"))]
+pub(super) enum Choice {
+    All(bool),
+    Some(Vec<String>),
 }
 
 /// A date and time.

@@ -3,6 +3,8 @@
 mod assemble;
 mod format;
 mod schemas;
+#[cfg(feature = "mcp")]
+mod servers;
 mod settings;
 mod syntax;
 
@@ -11,9 +13,9 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::{Agent, Error, Model, Tool, text_file};
+use crate::{Agent, Error, Model, Recording, Tool, text_file};
 
-type ModelMaker = Box<dyn Fn(&str) -> Model>;
+type ModelMaker = Box<dyn Fn(&str) -> Model + Send + Sync>;
 
 /// The model that replaces the file's.
 enum Forced {
@@ -31,7 +33,8 @@ pub struct TeamFile {
     default_model: Option<String>,
     providers: HashMap<String, ModelMaker>,
     tools: Vec<Tool>,
-    is_offline: bool,
+    /// The run that it will replay.
+    recording: Option<Recording>,
 }
 
 impl TeamFile {
@@ -50,9 +53,9 @@ impl TeamFile {
             .map_err(|error| syntax::Mistake::from(error).render(path, text))?;
         let empty =
             || Error::setup(format!("{} is empty; it needs an `agents` section", path.display()));
-        let (forced_model, default_model, providers, tools, is_offline) = Default::default();
+        let (forced_model, default_model, providers, tools, recording) = Default::default();
         let (file, path, text) = (file.ok_or_else(empty)?, path.into(), text.into());
-        Ok(Self { path, text, file, forced_model, default_model, providers, tools, is_offline })
+        Ok(Self { path, text, file, forced_model, default_model, providers, tools, recording })
     }
 
     /// Runs every agent and stage on this model. Where it has the provider that the file names,
@@ -72,7 +75,11 @@ impl TeamFile {
     }
 
     /// Lets the file name models as `PROVIDER` or `PROVIDER:NAME`. `make` gets the name, if any.
-    pub fn provider(mut self, provider: &str, make: impl Fn(&str) -> Model + 'static) -> Self {
+    pub fn provider(
+        mut self,
+        provider: &str,
+        make: impl Fn(&str) -> Model + Send + Sync + 'static,
+    ) -> Self {
         self.providers.insert(provider.into(), Box::new(make));
         self
     }
@@ -83,9 +90,10 @@ impl TeamFile {
         self
     }
 
-    /// Does not look for the programs of its tools, which a [replay](Agent::replay) never runs.
-    pub fn offline(self) -> Self {
-        Self { is_offline: true, ..self }
+    /// Makes a team to [replay](Agent::replay) this run and no more. The programs of its tools
+    /// need not exist, and MCP tools are taken from the recording.
+    pub fn offline(self, recording: &Recording) -> Self {
+        Self { recording: Some(recording.clone()), ..self }
     }
 
     /// The names of the agents, the lead first.
@@ -94,6 +102,8 @@ impl TeamFile {
     }
 
     /// Checks the whole file and makes its lead. [`Agent::teammate`] finds the others.
+    ///
+    /// It blocks until the file's MCP servers have listed their tools.
     pub fn build(&self) -> Result<Agent, Error> {
         assemble::team(self).map_err(|mistake| mistake.render(&self.path, &self.text))
     }

@@ -86,7 +86,7 @@ impl Command {
     }
 
     /// How a log tells it from another.
-    pub(super) fn identity(&self) -> Program {
+    pub(crate) fn identity(&self) -> Program {
         let folder = std::fs::canonicalize(&self.folder).unwrap_or_else(|_| self.folder.clone());
         Program {
             name: self.program.display().to_string(),
@@ -151,22 +151,34 @@ impl Command {
     }
 
     fn spawn(&self, call: Option<CallId>) -> Result<Group, String> {
+        let mut command = self.prepare()?;
+        command.envs(call.map(|id| ("DEPUTE_CALL_ID", id.to_string())));
+        #[cfg(unix)]
+        command.process_group(0);
+        command.spawn().map(Group).map_err(|error| self.not_started(&error))
+    }
+
+    /// The program in its folder and its environment, with three pipes.
+    pub(crate) fn prepare(&self) -> Result<tokio::process::Command, String> {
         let mut command = tokio::process::Command::new(self.locate()?);
         let names = INHERITED.into_iter().chain(self.passed.iter().map(String::as_str));
         let variables = names.filter_map(|name| Some((OsStr::new(name), std::env::var_os(name)?)));
         command.args(&self.arguments).current_dir(&self.folder).env_clear().envs(variables);
-        command.envs(call.map(|id| ("DEPUTE_CALL_ID", id.to_string())));
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .kill_on_drop(true);
-        #[cfg(unix)]
-        command.process_group(0);
-        command.spawn().map(Group).map_err(|error| {
-            let name = self.program.display();
-            format!("`{name}` could not start: {error}; a script needs a valid `#!` line that ends in LF")
-        })
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.kill_on_drop(true);
+        Ok(command)
+    }
+
+    pub(crate) fn not_started(&self, error: &std::io::Error) -> String {
+        let name = self.program.display();
+        format!(
+            "`{name}` could not start: {error}; a script needs a valid `#!` line that ends in LF"
+        )
+    }
+
+    #[cfg(feature = "mcp")]
+    pub(crate) fn passed_values(&self) -> impl Iterator<Item = String> {
+        self.passed.iter().filter_map(|name| std::env::var(name).ok())
     }
 }
 
@@ -208,7 +220,7 @@ async fn read_output(
 }
 
 /// Keeps the end, which is where programs say what went wrong.
-async fn read_errors(
+pub(crate) async fn read_errors(
     pipe: Option<impl AsyncRead + Unpin>,
     errors: &mut Vec<u8>,
 ) -> Result<(), String> {

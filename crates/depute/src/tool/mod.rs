@@ -21,6 +21,8 @@ use serde_json::{Value, json};
 
 #[cfg(feature = "files")]
 pub use command::Command;
+#[cfg(feature = "mcp")]
+pub(crate) use command::read_errors;
 use signature::Signature;
 
 use crate::context::Need;
@@ -157,6 +159,7 @@ impl Tool {
                 approval,
                 idempotent: false,
                 command: None,
+                listing: None,
             },
             handler: None,
             rule: None,
@@ -172,6 +175,13 @@ impl Tool {
     fn change(mut self, change: impl FnOnce(&mut Inner)) -> Self {
         change(Arc::make_mut(&mut self.0));
         self
+    }
+
+    #[cfg(feature = "mcp")]
+    pub(crate) fn served(self, listing: crate::log::Listing, by: crate::log::Program) -> Self {
+        self.change(|tool| {
+            (tool.spec.listing, tool.spec.command) = (Some(listing.into()), Some(by.into()));
+        })
     }
 
     /// Offers it under another name.
@@ -328,8 +338,8 @@ impl Tool {
     }
 }
 
-/// Keeps a function that still waits for a thread from starting after its call was given up.
-struct Dequeue(tokio::task::AbortHandle);
+/// Keeps work on another thread from starting, or going on, after its call was given up.
+pub(crate) struct Dequeue(pub(crate) tokio::task::AbortHandle);
 
 impl Drop for Dequeue {
     fn drop(&mut self) {

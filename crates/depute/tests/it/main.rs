@@ -8,6 +8,7 @@ mod budgets;
 mod compaction;
 mod delegation;
 mod faults;
+mod following;
 mod hooks;
 mod journals;
 mod macros;

@@ -105,9 +105,14 @@ impl SqliteJournal {
         .await
     }
 
-    async fn read(&self, run: RunId, with_earlier: bool) -> Result<Vec<Entry>, Failure> {
+    async fn read(
+        &self,
+        run: RunId,
+        from: usize,
+        with_earlier: bool,
+    ) -> Result<Vec<Entry>, Failure> {
         let packed = self.with_connection(move |connection, place| {
-            Rows(&*connection.transaction()?, place).load(run, with_earlier)
+            Rows(&*connection.transaction()?, place).load(run, from, with_earlier)
         });
         packed.await?.unpack().map_err(|fault| self.fault(fault))
     }
@@ -131,11 +136,15 @@ impl Journal for SqliteJournal {
     }
 
     async fn load(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
-        self.read(run, true).await
+        self.read(run, 0, true).await
     }
 
     async fn load_own(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
-        self.read(run, false).await
+        self.read(run, 0, false).await
+    }
+
+    async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
+        self.read(run, position, false).await
     }
 
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {

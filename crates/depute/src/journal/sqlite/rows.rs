@@ -157,41 +157,55 @@ impl Rows<'_> {
         Ok(update.execute((run.to_string(), writer.cast_signed())).map(drop)?)
     }
 
-    pub(super) fn load(&self, run: RunId, with_earlier: bool) -> Result<Packed, Fault> {
+    pub(super) fn load(
+        &self,
+        run: RunId,
+        from: usize,
+        with_earlier: bool,
+    ) -> Result<Packed, Fault> {
         let Some(head) = self.head(run)? else { return Ok(Packed::default()) };
         let mut select = self.0.prepare_cached(
-            "SELECT at, checksum, record FROM entries WHERE run = ? ORDER BY position",
+            "SELECT at, checksum, record FROM entries WHERE run = ? AND position >= ?
+             ORDER BY position",
         )?;
-        let (seed, mut position) = (seed(run, head.earlier, head.input), -1);
-        let records = select.query_and_then([head.number], |row| {
+        let (seed, mut position) = (seed(run, head.earlier, head.input), from as i64 - 1);
+        let records = select.query_and_then([head.number, from as i64], |row| {
             let (at, sum, record): (i64, _, _) = row.try_into()?;
             position += 1;
             Ok::<_, Fault>((at, verified(record, seed ^ at ^ (position << 42), sum)?))
         })?;
         let records = records.collect::<Result<Vec<_>, _>>()?;
-        if records.len() != head.length {
-            let (found, stored) = (records.len(), head.length);
+        if records.len() != head.length.saturating_sub(from) {
+            let (found, stored) = (from + records.len(), head.length);
             return Err(Fault::Damaged(format!("run {run} has {found} of its {stored} records")));
         }
         let earlier = messages::load(self.0, head.earlier.filter(|_| with_earlier))?;
-        Ok(Packed { records, earlier, input: messages::load(self.0, head.input)? })
+        Ok(Packed {
+            records,
+            earlier,
+            input: messages::load(self.0, head.input.filter(|_| from == 0))?,
+        })
     }
 
     pub(super) fn list(&self, query: &Query) -> Result<Vec<RunInfo>, Fault> {
         // The row of a run whose process has died still says that it is running.
-        let filter = match (&query.session, query.status) {
-            (Some(_), _) => "session = ?1",
-            (None, Some(Status::Interrupted)) => "status IN (?1, 'running')",
-            (None, Some(_)) => "status = ?1",
-            (None, None) => "?1 IS NULL",
+        let (filter, key) = match (query.run, &query.session, query.status) {
+            (Some(run), ..) => ("id = ?1", run.to_string()),
+            (_, Some(name), _) => ("session = ?1", name.clone()),
+            (.., Some(Status::Interrupted)) => ("status IN (?1, 'running')", "interrupted".into()),
+            (.., Some(status)) => ("status = ?1", status.as_str().into()),
+            (.., None) => ("?1 = ''", String::new()),
+        };
+        let end = match query.before {
+            Some(run) => self.head(run)?.map_or(0, |head| head.number),
+            None => i64::MAX,
         };
         let mut select = self.0.prepare_cached(&format!(
             "SELECT id, status, agent, prompt, session, started_at, updated_at, usage, process
-             FROM runs WHERE {filter} ORDER BY number DESC"
+             FROM runs WHERE {filter} AND number < ?2 ORDER BY number DESC"
         ))?;
-        let (mut alive, key) =
-            (HashMap::new(), query.session.as_deref().or(query.status.map(Status::as_str)));
-        let runs = select.query_and_then([key], |row| self.info(row, &mut alive))?;
+        let mut alive = HashMap::new();
+        let runs = select.query_and_then((key, end), |row| self.info(row, &mut alive))?;
         let runs = runs.filter(|run| run.as_ref().map_or(true, |run| query.matches(run)));
         runs.take(query.limit.unwrap_or(usize::MAX)).collect()
     }

@@ -1,0 +1,54 @@
+//! The team as a model, in OpenAI's Chat Completions.
+
+mod reply;
+mod request;
+
+use std::sync::Arc;
+
+use axum::extract::Path;
+use axum::extract::rejection::PathRejection;
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use depute::Agent;
+use serde_json::{Value, json};
+
+use crate::hub::{Hub, Order, Shared};
+use crate::openapi;
+use crate::problem::Problem;
+
+pub(crate) fn routes() -> Router<Arc<Hub>> {
+    Router::new()
+        .route("/v1/models", get(models))
+        .route("/v1/models/{name}", get(model))
+        .route("/v1/chat/completions", post(complete))
+}
+
+async fn models(hub: Shared) -> Json<Value> {
+    Json(json!({"object": "list", "data": Vec::from_iter(hub.agents.iter().map(describe))}))
+}
+
+async fn model(
+    hub: Shared,
+    name: Result<Path<String>, PathRejection>,
+) -> Result<Json<Value>, Problem> {
+    Ok(Json(describe(hub.agent(Some(&name?))?)))
+}
+
+fn describe(agent: &Agent) -> Value {
+    json!({
+        "id": agent.name(),
+        "object": "model",
+        "created": 0,
+        "owned_by": "depute",
+        "description": agent.description(),
+    })
+}
+
+async fn complete(hub: Shared, Order(ticket, body): Order) -> Result<Response, Problem> {
+    let request: request::Request = openapi::parse(&body)?;
+    drop(body);
+    let (run, form) = request.prepare(&hub).await?;
+    let launched = hub.launch(run, ticket).await?;
+    if form.is_streamed { Ok(form.stream(launched)) } else { form.whole(launched).await }
+}

@@ -1,0 +1,249 @@
+//! From a run's events to a completion, whole or in chunks.
+
+use std::convert::Infallible;
+use std::time::{Duration, SystemTime};
+
+use axum::Json;
+use axum::body::Body;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use depute::{ErrorKind, Event, Reason, RunId, Usage};
+use futures_util::stream;
+use serde_json::{Value, json};
+use tokio::time::timeout;
+
+use crate::hub::{Launched, QUEUED_EVENTS};
+use crate::problem::Problem;
+
+const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+/// What the client asked for.
+pub(super) struct Form {
+    pub(super) model: String,
+    pub(super) is_streamed: bool,
+    pub(super) streams_usage: bool,
+    /// A typed answer may be corrected, and a stream cannot take text back.
+    pub(super) holds_text: bool,
+    /// What an earlier response has reported of this run.
+    pub(super) spent_before: Usage,
+}
+
+/// How a run ended, in the protocol's terms.
+struct Ending {
+    text: String,
+    calls: Vec<Value>,
+    reason: &'static str,
+    usage: Usage,
+    status: &'static str,
+}
+
+impl Ending {
+    /// None if the event is not the last.
+    fn of(event: Event) -> Option<Result<Self, Problem>> {
+        let plain =
+            |text, reason, usage, status| Self { text, calls: Vec::new(), reason, usage, status };
+        Some(Ok(match event {
+            Event::Done(done) => plain(done.text, "stop", done.usage, "done"),
+            Event::Paused(paused) => {
+                let handed_back =
+                    paused.waiting.iter().filter(|call| call.reason == Reason::Caller);
+                let calls = Vec::from_iter(handed_back.map(|call| {
+                    let function = json!({"name": call.name, "arguments": call.arguments.as_str()});
+                    json!({"id": call.id, "type": "function", "function": function})
+                }));
+                match calls.is_empty() {
+                    true => {
+                        plain(crate::notice_of_pause(paused.id), "stop", paused.usage, "paused")
+                    }
+                    false => {
+                        Self { calls, ..plain(String::new(), "tool_calls", paused.usage, "paused") }
+                    }
+                }
+            }
+            Event::Failed(error) => {
+                let reason = match error.kind() {
+                    ErrorKind::CutOff => "length",
+                    ErrorKind::Filtered => "content_filter",
+                    _ => return Some(Err(error.into())),
+                };
+                plain(error.partial_text().into(), reason, error.usage(), "failed")
+            }
+            _ => return None,
+        }))
+    }
+}
+
+fn lost(run: RunId) -> Problem {
+    let message = "the run was stopped, and can be resumed";
+    Problem::new(StatusCode::SERVICE_UNAVAILABLE, message).of_run(run)
+}
+
+impl Form {
+    fn envelope(&self, run: RunId, object: &str) -> Value {
+        let created = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        json!({"id": format!("chatcmpl-{run}"), "object": object, "created": created, "model": self.model})
+    }
+
+    fn usage(&self, total: Usage) -> Value {
+        let since =
+            |count: fn(&Usage) -> u64| count(&total).saturating_sub(count(&self.spent_before));
+        let (input, output) = (since(|u| u.input_tokens), since(|u| u.output_tokens));
+        json!({
+            "prompt_tokens": input,
+            "completion_tokens": output,
+            "total_tokens": input.saturating_add(output),
+            "prompt_tokens_details": {"cached_tokens": since(|u| u.cache_read_tokens)},
+            "completion_tokens_details": {"reasoning_tokens": since(|u| u.reasoning_tokens)},
+        })
+    }
+
+    pub(super) async fn whole(self, mut run: Launched) -> Result<Response, Problem> {
+        let Ending { text, calls, reason, usage, status } = loop {
+            if let Some(ending) = Ending::of(run.events.recv().await.ok_or_else(|| lost(run.id))?) {
+                break ending?;
+            }
+        };
+        let content = calls.is_empty().then_some(text);
+        let mut message = json!({"role": "assistant", "content": content, "refusal": null});
+        if !calls.is_empty() {
+            message["tool_calls"] = calls.into();
+        }
+        let mut body = self.envelope(run.id, "chat.completion");
+        body["choices"] =
+            json!([{"index": 0, "message": message, "logprobs": null, "finish_reason": reason}]);
+        body["usage"] = self.usage(usage);
+        body["depute"] = json!({"run": run.id, "status": status});
+        Ok(Json(body).into_response())
+    }
+
+    pub(super) fn stream(self, run: Launched) -> Response {
+        let envelope = self.envelope(run.id, "chat.completion.chunk").to_string();
+        let head = format!("data: {},", envelope.strip_suffix('}').unwrap_or_default());
+        let (reply, sent, out, is_over, has_spoken) = Default::default();
+        let mut chunks = Chunks { form: self, run, head, reply, sent, out, is_over, has_spoken };
+        chunks.delta(&json!({"role": "assistant", "content": ""}), None);
+        let body = stream::unfold(chunks, async |mut chunks| {
+            Some((Ok::<_, Infallible>(chunks.next().await?), chunks))
+        });
+        let headers = [
+            ("content-type", "text/event-stream"),
+            ("cache-control", "no-cache"),
+            ("x-accel-buffering", "no"),
+        ];
+        (headers, Body::from_stream(body)).into_response()
+    }
+}
+
+/// The stream of one response. Dropping it cancels the run.
+struct Chunks {
+    form: Form,
+    run: Launched,
+    /// How each chunk begins.
+    head: String,
+    /// The lead's current reply, and what the client has had of it. They differ after a retry.
+    reply: String,
+    sent: String,
+    has_spoken: bool,
+    out: String,
+    is_over: bool,
+}
+
+impl Chunks {
+    /// All that is ready, in one write.
+    async fn next(&mut self) -> Option<String> {
+        let mut events = Vec::new();
+        while self.out.is_empty() && !self.is_over {
+            match timeout(KEEP_ALIVE, self.run.events.recv_many(&mut events, QUEUED_EVENTS)).await {
+                Err(_) => self.out += ": working\n\n",
+                Ok(0) => self.fail(&lost(self.run.id)),
+                Ok(_) => {
+                    let taken = events.drain(..).try_for_each(|event| self.take(event));
+                    taken.and_then(|()| self.flush()).unwrap_or_else(|problem| self.fail(&problem));
+                }
+            }
+        }
+        Some(std::mem::take(&mut self.out)).filter(|out| !out.is_empty())
+    }
+
+    fn take(&mut self, event: Event) -> Result<(), Problem> {
+        match event {
+            Event::TextDelta { agent, text } if agent.is_lead() && !self.form.holds_text => {
+                self.reply += &text;
+            }
+            Event::TextReset { agent } if agent.is_lead() => self.reply.clear(),
+            Event::ToolCall(call) if call.agent.is_lead() => {
+                self.close_reply()?;
+                (self.reply, self.sent) = Default::default();
+            }
+            event => return Ending::of(event).map_or(Ok(()), |ending| self.end(ending?)),
+        }
+        Ok(())
+    }
+
+    /// Sends what the reply has gained. A retry may go on only if it says the same so far.
+    fn flush(&mut self) -> Result<(), Problem> {
+        if self.sent.starts_with(&self.reply) {
+            return Ok(());
+        }
+        let news = self.reply.strip_prefix(&self.sent).ok_or_else(|| self.withdrawn())?;
+        let gap = if self.has_spoken && self.sent.is_empty() { "\n\n" } else { "" };
+        let delta = json!({"content": format!("{gap}{news}")});
+        self.sent += news;
+        self.has_spoken = true;
+        self.delta(&delta, None);
+        Ok(())
+    }
+
+    fn close_reply(&mut self) -> Result<(), Problem> {
+        self.flush()?;
+        if self.sent.len() == self.reply.len() { Ok(()) } else { Err(self.withdrawn()) }
+    }
+
+    fn withdrawn(&self) -> Problem {
+        let message = "the model's reply broke off, and the text sent so far is withdrawn";
+        Problem::new(StatusCode::BAD_GATEWAY, message).of_run(self.run.id)
+    }
+
+    fn end(
+        &mut self,
+        Ending { text, mut calls, reason, usage, status }: Ending,
+    ) -> Result<(), Problem> {
+        // An answer leaves out the remarks that were streamed ahead of it.
+        if !self.reply.trim_end().ends_with(text.trim_end()) {
+            self.reply = text;
+        }
+        if status == "failed" {
+            self.flush().unwrap_or_default()
+        } else {
+            self.close_reply()?
+        };
+        if !calls.is_empty() {
+            calls.iter_mut().enumerate().for_each(|(index, call)| call["index"] = index.into());
+            self.delta(&json!({"tool_calls": calls}), None);
+        }
+        self.delta(&json!({}), Some((reason, status)));
+        if self.form.streams_usage {
+            let usage = self.form.usage(usage);
+            self.out += &format!("{}\"choices\":[],\"usage\":{usage}}}\n\n", self.head);
+        }
+        self.out += "data: [DONE]\n\n";
+        (self.is_over, self.reply) = (true, String::new());
+        Ok(())
+    }
+
+    fn delta(&mut self, delta: &Value, ending: Option<(&str, &str)>) {
+        let (reason, run) = (json!(ending.map(|(reason, _)| reason)), self.run.id);
+        let ours = ending
+            .map(|(_, status)| format!(",\"depute\":{}", json!({"run": run, "status": status})));
+        self.out += &format!(
+            "{}\"choices\":[{{\"index\":0,\"delta\":{delta},\"finish_reason\":{reason}}}]{}}}\n\n",
+            self.head,
+            ours.unwrap_or_default()
+        );
+    }
+
+    fn fail(&mut self, problem: &Problem) {
+        self.out += &format!("data: {}\n\n", problem.body());
+        self.is_over = true;
+    }
+}

@@ -1,0 +1,152 @@
+//! From a request to a run.
+
+use depute::log::{Answer, Record};
+use depute::{
+    Agent, CallId, Input, Message, Reason, Recording, Run, Settings, ToolKind, ToolResult, Usage,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::reply::Form;
+use crate::hub::Hub;
+use crate::problem::Problem;
+
+/// Fields that are not named here are ignored.
+#[derive(Deserialize)]
+pub(super) struct Request {
+    model: String,
+    messages: Value,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+    tools: Option<Vec<Value>>,
+    tool_choice: Option<Value>,
+    response_format: Option<Value>,
+    n: Option<u32>,
+    temperature: Option<Value>,
+    top_p: Option<Value>,
+    max_tokens: Option<Value>,
+    max_completion_tokens: Option<Value>,
+    stop: Option<Value>,
+    seed: Option<Value>,
+    presence_penalty: Option<Value>,
+    frequency_penalty: Option<Value>,
+}
+
+#[derive(Deserialize)]
+struct StreamOptions {
+    include_usage: Option<bool>,
+}
+
+impl Request {
+    pub(super) async fn prepare(self, hub: &Hub) -> Result<(Run, Form), Problem> {
+        if self.n.is_some_and(|n| n != 1) {
+            return Err(Problem::bad("`n` must be 1, since a team acts as it answers"));
+        }
+        let agent = self.with_tools(hub.agent(Some(&self.model))?)?;
+        let (input, output) = (Input::from_openai(&self.messages)?, self.output()?);
+        let mut form = Form {
+            model: self.model.clone(),
+            is_streamed: self.stream == Some(true),
+            streams_usage: self
+                .stream_options
+                .as_ref()
+                .is_some_and(|o| o.include_usage == Some(true)),
+            holds_text: output.is_some() || agent.output_schema().is_some(),
+            spent_before: Usage::default(),
+        };
+        let results = self.last_results()?;
+        let mut run = match results.first() {
+            // A new run would not know what the team has done already, and might do it again.
+            Some((call, _)) => {
+                let recording = hub.recording(call.run).await?;
+                hub.team_of(&recording).await?;
+                form.spent_before = recording.info().usage;
+                answer(agent.resume(&hub.journal, call.run), &recording, results)?
+            }
+            None => output.into_iter().fold(agent.run(input), Run::output_schema),
+        };
+        run = self.settings().into_iter().fold(run, Run::settings);
+        Ok((if form.is_streamed { run } else { run.whole_replies() }, form))
+    }
+
+    fn with_tools(&self, agent: &Agent) -> Result<Agent, Problem> {
+        let tools = match self.tool_choice.as_ref().map_or(Some("auto"), Value::as_str) {
+            Some("auto") => self.tools.as_deref().unwrap_or_default(),
+            Some("none") => &[],
+            _ => return Err(Problem::bad("`tool_choice` must be auto or none; a team chooses")),
+        };
+        if tools.iter().any(|tool| tool["type"] != "function" || !tool["function"].is_object()) {
+            return Err(Problem::bad(
+                "each of `tools` must have the type `function`, and a `function`",
+            ));
+        }
+        // A client may describe a tool that the team itself hands back.
+        let is_known = |given: &&Value| {
+            let mut own =
+                agent.tools().iter().filter(|tool| tool.spec().kind == ToolKind::External);
+            own.any(|tool| given["function"]["name"] == tool.name())
+        };
+        let tools = Vec::from_iter(tools.iter().filter(|tool| !is_known(tool)).cloned());
+        Ok(if tools.is_empty() { agent.clone() } else { agent.with_caller_tools(&tools)? })
+    }
+
+    fn output(&self) -> Result<Option<Value>, Problem> {
+        let Some(format) = &self.response_format else { return Ok(None) };
+        match (format["type"].as_str(), &format["json_schema"]["schema"]) {
+            (Some("text"), _) => Ok(None),
+            (Some("json_object"), _) => Ok(Some(json!({"type": "object"}))),
+            (Some("json_schema"), schema) if schema.is_object() => Ok(Some(schema.clone())),
+            _ => Err(Problem::bad("`response_format` must be text, json_object or a json_schema")),
+        }
+    }
+
+    fn settings(&self) -> Option<Settings> {
+        let parameters = [
+            ("temperature", &self.temperature),
+            ("top_p", &self.top_p),
+            ("max_tokens", &self.max_tokens),
+            ("max_tokens", &self.max_completion_tokens),
+            ("stop", &self.stop),
+            ("seed", &self.seed),
+            ("presence_penalty", &self.presence_penalty),
+            ("frequency_penalty", &self.frequency_penalty),
+        ];
+        let given = parameters.into_iter().filter_map(|(name, value)| Some((name, value.clone()?)));
+        given.fold(None, |all: Option<Settings>, (name, value)| {
+            Some(all.unwrap_or_default().parameter(name, value))
+        })
+    }
+
+    /// The results with which the messages end, if they answer calls that we handed back.
+    fn last_results(&self) -> Result<Vec<(CallId, ToolResult)>, Problem> {
+        let messages = self.messages.as_array().map_or(&[][..], Vec::as_slice);
+        let asked = messages.iter().rposition(|message| message["role"] != "tool").unwrap_or(0);
+        let round = depute_core::wire::import(&messages[asked..]).map_err(Problem::bad)?.1;
+        let [calls, Message::Results(results)] = &round[..] else { return Ok(Vec::new()) };
+        let ids = calls.calls().iter().map(|call| call.id.parse().ok());
+        let ids = ids.collect::<Option<Vec<_>>>().unwrap_or_default();
+        Ok(ids.into_iter().zip(results.iter().cloned()).collect())
+    }
+}
+
+/// A chat client answers only the calls that are its to run. One that sends its results again, as
+/// after a lost connection, gets the same run's answer.
+fn answer(
+    run: Run,
+    recording: &Recording,
+    results: Vec<(CallId, ToolResult)>,
+) -> Result<Run, Problem> {
+    let waiting = recording.waiting();
+    results.into_iter().try_fold(run, |run, (id, result)| {
+        if waiting.iter().any(|call| call.id == id && call.reason == Reason::Caller) {
+            return Ok(run.result(&id, result));
+        }
+        let repeated = Record::Answered { call: id, answer: Answer::Result(result) };
+        match recording.entries().iter().any(|entry| entry.record == repeated) {
+            true => Ok(run),
+            false => {
+                Err(Problem::bad(format!("call {id} does not wait for a result from its caller")))
+            }
+        }
+    })
+}

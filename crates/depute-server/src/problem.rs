@@ -1,0 +1,106 @@
+//! Errors, in OpenAI's shape.
+
+use axum::Json;
+use axum::extract::rejection::{PathRejection, QueryRejection};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use depute::{Error, ErrorKind, Failure, RunId};
+use serde_json::{Value, json};
+
+#[derive(Debug)]
+pub(crate) struct Problem {
+    status: StatusCode,
+    pub(crate) message: String,
+    code: Value,
+    /// The run that has been started, if any.
+    run: Option<RunId>,
+}
+
+impl Problem {
+    pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into(), code: Value::Null, run: None }
+    }
+
+    pub(crate) fn bad(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub(crate) fn code(self, code: impl Into<Value>) -> Self {
+        Self { code: code.into(), ..self }
+    }
+
+    pub(crate) fn of_run(self, run: RunId) -> Self {
+        Self { run: Some(run), ..self }
+    }
+
+    /// For a request that is well formed, but that this run or this team cannot take.
+    pub(crate) fn conflict(error: Error) -> Self {
+        let problem = Self::from(error);
+        match problem.status {
+            StatusCode::BAD_REQUEST => Self { status: StatusCode::CONFLICT, ..problem },
+            _ => problem,
+        }
+    }
+
+    pub(crate) fn body(&self) -> Value {
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            429 => "rate_limit_error",
+            500.. => "server_error",
+            _ => "invalid_request_error",
+        };
+        let Self { message, code, run, .. } = self;
+        json!({"error": {"message": message, "type": kind, "param": null, "code": code, "run": run}})
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        use ErrorKind::*;
+        let status = match error.kind() {
+            Setup | ContextOverflow => StatusCode::BAD_REQUEST,
+            Stale | Busy => StatusCode::CONFLICT,
+            Blocked | Budget | TurnLimit | Refused => StatusCode::UNPROCESSABLE_ENTITY,
+            Journal | Cancelled => StatusCode::SERVICE_UNAVAILABLE,
+            Timeout => StatusCode::GATEWAY_TIMEOUT,
+            _ => StatusCode::BAD_GATEWAY,
+        };
+        Self { status, message: error.to_string(), code: json!(error.kind()), run: error.run_id() }
+    }
+}
+
+impl From<Failure> for Problem {
+    fn from(failure: Failure) -> Self {
+        Error::from(failure).into()
+    }
+}
+
+impl From<QueryRejection> for Problem {
+    fn from(rejection: QueryRejection) -> Self {
+        Self::bad(rejection.body_text())
+    }
+}
+
+impl From<PathRejection> for Problem {
+    fn from(rejection: PathRejection) -> Self {
+        Self::new(StatusCode::NOT_FOUND, rejection.body_text())
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let mut response = (self.status, Json(self.body())).into_response();
+        let advice = match self.status {
+            // OpenAI's clients would send the request again, and the team would do it all twice.
+            _ if self.run.is_some() => Some(("x-should-retry", "false")),
+            StatusCode::TOO_MANY_REQUESTS => Some(("retry-after", "1")),
+            StatusCode::UNAUTHORIZED => Some(("www-authenticate", "Bearer")),
+            _ => None,
+        };
+        if let Some((name, value)) = advice {
+            response.headers_mut().insert(name, HeaderValue::from_static(value));
+        }
+        response
+    }
+}

@@ -1,0 +1,99 @@
+//! Starting, answering, cancelling and forking. A run goes on whether or not its client stays.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use axum::Json;
+use axum::http::StatusCode;
+use depute::{Budget, CallId, Fork, Input, Journal, Mode, Query, Run, RunId, StoredSession};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::InPath;
+use crate::hub::{Hub, Order, Shared, Ticket, no_run};
+use crate::openapi;
+use crate::problem::Problem;
+
+type Accepted = Result<(StatusCode, Json<Value>), Problem>;
+
+async fn launch(hub: &Arc<Hub>, run: Run, budget: Option<Budget>, ticket: Ticket) -> Accepted {
+    let (hub, run) = (hub.clone(), budget.into_iter().fold(run, Run::budget));
+    // In a task, so that a client which leaves at this moment does not cancel its own approval.
+    let launching = tokio::spawn(async move { Ok(hub.launch(run, ticket).await?.detach()) });
+    let lost = |error| Problem::new(StatusCode::INTERNAL_SERVER_ERROR, format!("{error}"));
+    accepted(launching.await.map_err(lost)?.map_err(Problem::conflict)?)
+}
+
+fn accepted(run: RunId) -> Accepted {
+    Ok((StatusCode::ACCEPTED, Json(json!({"run": run}))))
+}
+
+#[derive(Deserialize)]
+struct Start {
+    prompt: String,
+    #[serde(default)]
+    context: String,
+    agent: Option<String>,
+    session: Option<String>,
+    #[serde(default)]
+    mode: Mode,
+    budget: Option<Budget>,
+}
+
+pub(super) async fn start(hub: Shared, Order(ticket, body): Order) -> Accepted {
+    let Start { prompt, context, agent, session, mode, budget } = openapi::read("Start", &body)?;
+    let mut run = hub.agent(agent.as_deref())?.run(Input::task(prompt, context)).mode(mode);
+    if let Some(name) = session {
+        run = run.stored_session(&StoredSession::new(&hub.journal, &name));
+    }
+    launch(&hub, run, budget, ticket).await
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Resume {
+    approve: Vec<CallId>,
+    deny: HashMap<CallId, String>,
+    results: HashMap<CallId, String>,
+    budget: Option<Budget>,
+}
+
+pub(super) async fn resume(hub: Shared, id: InPath<RunId>, Order(ticket, body): Order) -> Accepted {
+    let Resume { approve, deny, results, budget } = openapi::read("Resume", &body)?;
+    let recording = hub.recording(*id?).await?;
+    let team = hub.team_of(&recording).await.map_err(Problem::conflict)?;
+    let run = approve.iter().fold(team.resume(&hub.journal, recording.info().id), Run::approve);
+    let run = deny.into_iter().fold(run, |run, (call, reason)| run.deny(&call, reason));
+    let run = results.into_iter().fold(run, |run, (call, text)| run.result(&call, text));
+    launch(&hub, run, budget, ticket).await
+}
+
+#[derive(Deserialize)]
+struct Branch {
+    at: usize,
+    prompt: Option<String>,
+    result: Option<String>,
+    budget: Option<Budget>,
+}
+
+pub(super) async fn fork(hub: Shared, id: InPath<RunId>, Order(ticket, body): Order) -> Accepted {
+    let Branch { at, prompt, result, budget } = openapi::read("Fork", &body)?;
+    let recording = hub.recording(*id?).await?;
+    let team = hub.team_of(&recording).await.map_err(Problem::conflict)?;
+    let fork = prompt.into_iter().fold(recording.at(at), Fork::prompt);
+    launch(&hub, team.fork(result.into_iter().fold(fork, Fork::result)), budget, ticket).await
+}
+
+pub(super) async fn cancel(hub: Shared, id: InPath<RunId>) -> Accepted {
+    let id = *id?;
+    if hub.cancel(id) {
+        return accepted(id);
+    }
+    let status =
+        hub.journal.runs(&Query::new().run(id)).await?.pop().ok_or_else(|| no_run(id))?.status;
+    let message = match status {
+        depute::Status::Running => "another process is driving the run; stop it there".into(),
+        _ => format!("the run is {}, so there is nothing to cancel", status.as_str()),
+    };
+    Err(Problem::new(StatusCode::CONFLICT, message))
+}

@@ -1,0 +1,180 @@
+//! Listing, showing and following runs, whichever process drives them.
+
+use axum::Json;
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{Path, Query as InQuery};
+use axum::http::{HeaderMap, StatusCode};
+use axum::response::sse::{self, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use depute::{
+    Action, Arguments, Cursor, Follower, Journal, Query, RunId, RunInfo, Status, Step, Task,
+    Waiting,
+};
+use futures_util::{StreamExt, stream};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::InPath;
+use crate::hub::{Hub, Shared, no_run};
+use crate::problem::Problem;
+
+const PAGE: usize = 50;
+const MAX_PAGE: usize = 1000;
+const EXCERPT: usize = 200;
+
+type Options<T> = Result<InQuery<T>, QueryRejection>;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Listing {
+    run: Option<RunId>,
+    status: Option<Status>,
+    session: Option<String>,
+    search: Option<String>,
+    before: Option<RunId>,
+    limit: Option<usize>,
+}
+
+pub(super) async fn list(hub: Shared, options: Options<Listing>) -> Result<Json<Value>, Problem> {
+    let Listing { run, status, session, search, before, limit } = options?.0;
+    let limit = Some(limit.unwrap_or(PAGE)).filter(|limit| (1..=MAX_PAGE).contains(limit));
+    let limit = limit.ok_or_else(|| Problem::bad(format!("`limit` must be 1 to {MAX_PAGE}")))?;
+    let mut query = Query::new().limit(limit + 1);
+    (query.run, query.status, query.session) = (run, status, session);
+    (query.search, query.before) = (search, before);
+    let runs = hub.journal.runs(&query).await?;
+    Ok(Json(json!({"runs": runs[..runs.len().min(limit)], "has_more": runs.len() > limit})))
+}
+
+async fn info(hub: &Hub, id: RunId) -> Result<RunInfo, Problem> {
+    hub.journal.runs(&Query::new().run(id)).await?.pop().ok_or_else(|| no_run(id))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Showing {
+    #[serde(default)]
+    brief: bool,
+}
+
+#[derive(Serialize)]
+struct Shown<'a> {
+    #[serde(flatten)]
+    info: RunInfo,
+    text: Option<&'a str>,
+    error: Option<&'a str>,
+    waiting: Vec<Waiting>,
+    forked_from: Option<Value>,
+    task: Task,
+}
+
+pub(super) async fn run(
+    hub: Shared,
+    id: InPath<RunId>,
+    options: Options<Showing>,
+) -> Result<Response, Problem> {
+    let (id, is_brief) = (*id?, options?.brief);
+    // A copy of a log cannot tell a live run from a dead one. The run may start or end meanwhile.
+    let was_running = info(&hub, id).await?.status == Status::Running;
+    let recording = hub.recording(id).await?;
+    let (mut shown, mut task) = (recording.info().clone(), recording.tree());
+    if shown.status == Status::Interrupted
+        && (was_running || info(&hub, id).await?.status != Status::Interrupted)
+    {
+        shown.status = Status::Running;
+    }
+    shown.prompt = recording.prompt().into();
+    if is_brief {
+        shorten(&mut task);
+    }
+    let shown = Shown {
+        info: shown,
+        text: recording.answer(),
+        error: recording.failure().map(|failure| &*failure.message),
+        waiting: recording.waiting(),
+        forked_from: recording.forked_from().map(|(run, step)| json!({"run": run, "step": step})),
+        task,
+    };
+    Ok(Json(shown).into_response())
+}
+
+/// Only steps that have ended, since those can be fetched whole by their numbers.
+fn shorten(task: &mut Task) {
+    let cut = |text: &mut String| text.truncate(text.floor_char_boundary(EXCERPT));
+    for step in &mut task.steps {
+        match &mut step.action {
+            Action::Model { text, reasoning, .. } => [text, reasoning].into_iter().for_each(cut),
+            Action::Call { arguments, result, task, .. } => {
+                result.iter_mut().for_each(cut);
+                task.iter_mut().for_each(shorten);
+                if step.number.is_some() && arguments.as_str().len() > EXCERPT * 5 {
+                    let start = json!({"…": format!("{arguments:.EXCERPT$}")});
+                    *arguments = Arguments::new(start).unwrap_or_default();
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+pub(super) async fn step(hub: Shared, place: InPath<(RunId, usize)>) -> Result<Response, Problem> {
+    #[derive(Serialize)]
+    struct Whole {
+        #[serde(flatten)]
+        step: Step,
+        briefing: Option<Value>,
+    }
+    let Path((id, number)) = place?;
+    let absent = || Problem::new(StatusCode::NOT_FOUND, format!("the run has no step {number}"));
+    let step = take_step(hub.recording(id).await?.tree(), number).ok_or_else(absent)?;
+    let briefing = match &step.action {
+        Action::Model { briefing: Some(told), .. } => {
+            Some(json!({"system": told.system, "parameters": told.parameters}))
+        }
+        _ => None,
+    };
+    Ok(Json(Whole { step, briefing }).into_response())
+}
+
+fn take_step(task: Task, number: usize) -> Option<Step> {
+    task.steps.into_iter().find_map(|mut step| {
+        let below =
+            if let Action::Call { task, .. } = &mut step.action { task.take() } else { None };
+        if step.number == Some(number) { Some(step) } else { take_step(below?, number) }
+    })
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(super) struct Following {
+    after: Option<String>,
+}
+
+pub(super) async fn events(
+    hub: Shared,
+    id: InPath<RunId>,
+    options: Options<Following>,
+    headers: HeaderMap,
+) -> Result<Response, Problem> {
+    let (id, after) = (*id?, options?.0.after);
+    let last = headers.get("last-event-id").map(|id| id.to_str().unwrap_or_default());
+    let cursor = after.as_deref().into_iter().chain(last).map(str::parse::<Cursor>);
+    let cursor = cursor.collect::<Result<Vec<_>, _>>().map_err(Problem::bad)?.pop();
+    let slot = hub.follower_slot()?;
+    let is_running = info(&hub, id).await?.status == Status::Running;
+    let follower =
+        Follower::new(&hub.journal, id).relay(&hub.relay).after(cursor.unwrap_or_default());
+    let events = stream::try_unfold((follower, slot), |(mut follower, slot)| async move {
+        let Some((cursor, event)) = follower.next().await.map_err(axum::Error::new)? else {
+            return Ok(None);
+        };
+        let event = sse::Event::default().id(cursor.to_string()).json_data(event)?;
+        Ok::<_, axum::Error>(Some((event, (follower, slot))))
+    });
+    let mut events = Box::pin(events.fuse().peekable());
+    // This is what tells a browser's `EventSource` not to connect again.
+    if !is_running && events.as_mut().peek().await.is_none() {
+        return Ok(StatusCode::NO_CONTENT.into_response());
+    }
+    Ok(Sse::new(events).keep_alive(KeepAlive::default()).into_response())
+}

@@ -1,0 +1,98 @@
+//! A server that is our child process, and ends when we do.
+
+use std::time::Duration;
+
+use tokio::process::{ChildStdin, ChildStdout};
+use tokio::task::JoinHandle;
+use tokio::time::timeout;
+
+use crate::Command;
+use crate::tool::read_errors;
+
+/// How long a server gets to end by itself, and again after it is told to.
+const GRACE: Duration = Duration::from_millis(500);
+const SHOWN_OF_ERRORS: usize = 2000;
+
+pub(super) struct Child {
+    process: tokio::process::Child,
+    errors: Option<JoinHandle<Vec<u8>>>,
+    #[cfg(unix)]
+    warden: Warden,
+}
+
+impl Child {
+    pub(super) fn start(command: &Command) -> Result<(Self, (ChildStdout, ChildStdin)), String> {
+        let mut prepared = command.prepare()?;
+        #[cfg(unix)]
+        let warden = Warden::start().map_err(|error| format!("/bin/sh is needed: {error}"))?;
+        #[cfg(unix)]
+        prepared.process_group(warden.0.id().cast_signed());
+        let mut process = prepared.spawn().map_err(|error| command.not_started(&error))?;
+        let pipes = process.stdout.take().zip(process.stdin.take()).ok_or("it has no pipes")?;
+        let stderr = process.stderr.take();
+        let errors = Some(tokio::spawn(async move {
+            let mut errors = Vec::new();
+            let _ = read_errors(stderr, &mut errors).await;
+            errors
+        }));
+        let child = Self {
+            process,
+            errors,
+            #[cfg(unix)]
+            warden,
+        };
+        Ok((child, pipes))
+    }
+
+    /// Ends it once its input is closed, and says how it went: its own exit, and its last words.
+    pub(super) async fn end(mut self) -> String {
+        let exit = timeout(GRACE, self.process.wait()).await.ok().and_then(Result::ok);
+        #[cfg(unix)]
+        if exit.is_none() {
+            self.warden.signal(rustix::process::Signal::TERM);
+            let _ = timeout(GRACE, self.process.wait()).await;
+        }
+        let errors = self.errors.take();
+        drop(self);
+        let mut story = exit.map(|exit| format!("; it ended with {exit}")).unwrap_or_default();
+        if let Some(errors) = errors
+            && let Ok(Ok(errors)) = timeout(GRACE, errors).await
+            && !errors.trim_ascii().is_empty()
+        {
+            let last = &errors[errors.len().saturating_sub(SHOWN_OF_ERRORS)..];
+            story += &format!("; it said: {}", String::from_utf8_lossy(last).trim());
+        }
+        story
+    }
+}
+
+/// Leads the server's process group, and ends it when its pipe from us closes. That works even if
+/// we are killed, and reaches a server behind a launcher such as `npx`.
+#[cfg(unix)]
+struct Warden(std::process::Child);
+
+#[cfg(unix)]
+impl Warden {
+    fn start() -> std::io::Result<Self> {
+        use std::os::unix::process::CommandExt;
+        use std::process::Stdio;
+        let mut shell = std::process::Command::new("/bin/sh");
+        shell.args(["-c", "trap '' TERM; read _; kill -TERM 0; sleep 0.5; kill -KILL 0"]);
+        shell.env_clear().envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
+        shell.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+        shell.process_group(0).spawn().map(Self)
+    }
+
+    fn signal(&self, signal: rustix::process::Signal) {
+        let _ =
+            rustix::process::kill_process_group(rustix::process::Pid::from_child(&self.0), signal);
+    }
+}
+
+#[cfg(unix)]
+impl Drop for Warden {
+    fn drop(&mut self) {
+        self.signal(rustix::process::Signal::KILL);
+        let _ = self.0.wait();
+    }
+}

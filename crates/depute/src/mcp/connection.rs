@@ -1,0 +1,243 @@
+//! The connection to one server. It has a thread of its own, so that its tools work on any runtime.
+
+use std::error::Error;
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
+use rmcp::model::{
+    CallToolRequestParams, ClientCapabilities, ClientConfig, Implementation, ProtocolVersion, Tool,
+};
+use rmcp::service::{
+    ClientInitializeError, ClientLifecycleMode, RunningService, serve_client_with_lifecycle,
+};
+use rmcp::transport::streamable_http_client::StreamableHttpError;
+use rmcp::{RoleClient, ServiceError};
+use serde_json::{Map, Value, json};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::child::Child;
+use super::content::to_result;
+use super::place::Place;
+use crate::tool::Dequeue;
+use crate::{CallId, ToolResult, lock};
+
+const FAREWELL: Duration = Duration::from_millis(500);
+
+type Client = RunningService<RoleClient, ClientConfig>;
+
+pub(super) struct Connection {
+    place: Place,
+    start_timeout: Duration,
+    worker: Mutex<Option<Worker>>,
+}
+
+struct Worker {
+    process: u32,
+    runtime: Handle,
+    link: Arc<Link>,
+    stop: oneshot::Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+/// What the worker's tasks share.
+struct Link {
+    place: Place,
+    start_timeout: Duration,
+    session: tokio::sync::Mutex<Option<(Arc<Client>, Option<Child>)>>,
+}
+
+impl Connection {
+    pub(super) fn new(place: Place, start_timeout: Duration) -> Self {
+        Self { place, start_timeout, worker: Mutex::default() }
+    }
+
+    pub(super) async fn list(&self) -> Result<Vec<Tool>, String> {
+        self.perform(|link| async move {
+            let client = link.client().await?;
+            if client.peer_info().is_some_and(|server| server.capabilities.tools.is_none()) {
+                return Err("offers no tools".into());
+            }
+            let cause = match timeout(link.start_timeout, client.list_all_tools()).await {
+                Ok(Ok(tools)) => return Ok(tools),
+                Ok(Err(error)) => root_cause(&error),
+                Err(_) => too_slow(link.start_timeout),
+            };
+            Err(format!("did not list its tools: {cause}{}", link.close(Some(client)).await))
+        })
+        .await
+    }
+
+    /// Dropping the future tells the server that the call is cancelled.
+    pub(super) async fn call(
+        &self,
+        name: String,
+        arguments: Map<String, Value>,
+        id: Option<CallId>,
+    ) -> Result<ToolResult, String> {
+        const DOUBT: &str = "so the call may or may not have taken effect";
+        let mut request = CallToolRequestParams::new(name).with_arguments(arguments);
+        request.meta = serde_json::from_value(json!({"depute/call_id": id})).ok();
+        self.perform(|link| async move {
+            let client = link.client().await?;
+            match client.call_tool(request).await {
+                Ok(result) => Ok(to_result(result)),
+                Err(ServiceError::McpError(error)) => Err(format!("says: {}", error.message)),
+                Err(_) if client.is_transport_closed() => {
+                    Err(format!("has gone, {DOUBT}{}", link.close(Some(client)).await))
+                }
+                Err(error) => Err(format!("gave no result, {DOUBT}: {}", root_cause(&error))),
+            }
+        })
+        .await
+    }
+
+    async fn perform<T: Send + 'static, F: Future<Output = Result<T, String>> + Send + 'static>(
+        &self,
+        work: impl FnOnce(Arc<Link>) -> F,
+    ) -> Result<T, String> {
+        let task = {
+            let mut slot = lock(&self.worker);
+            let worker = take_own(&mut slot).map_or_else(|| self.start_worker(), Ok);
+            let worker = slot.insert(worker.map_err(|error| format!("has no thread: {error}"))?);
+            worker.runtime.spawn(work(worker.link.clone()))
+        };
+        let _guard = Dequeue(task.abort_handle());
+        let ended = task.await.unwrap_or_else(|error| Err(format!("was lost: {error}")));
+        ended.map_err(|fault| format!("{:.4000}", self.place.redact(fault)))
+    }
+
+    fn start_worker(&self) -> std::io::Result<Worker> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let (place, start_timeout) = (self.place.clone(), self.start_timeout);
+        let link = Arc::new(Link { place, start_timeout, session: Default::default() });
+        let (handle, own_link, (stop, stopped)) =
+            (runtime.handle().clone(), link.clone(), oneshot::channel());
+        let thread = std::thread::Builder::new().name("depute-mcp".into()).spawn(move || {
+            runtime.block_on(async {
+                let _ = stopped.await;
+                own_link.close(None).await;
+            });
+            runtime.shutdown_background();
+        })?;
+        Ok(Worker { process: std::process::id(), runtime: handle, link, stop, thread })
+    }
+}
+
+/// A worker that came with a fork has no thread, and its server is the parent's.
+fn take_own(slot: &mut Option<Worker>) -> Option<Worker> {
+    std::mem::forget(slot.take_if(|worker| worker.process != std::process::id()));
+    slot.take()
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Some(Worker { stop, thread, .. }) = take_own(&mut lock(&self.worker)) {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+impl Link {
+    async fn client(&self) -> Result<Arc<Client>, String> {
+        let mut session = self.session.lock().await;
+        if let Some((client, _)) = session.as_ref().filter(|(c, _)| !c.is_transport_closed()) {
+            return Ok(client.clone());
+        }
+        let (client, child) = self.connect().await?;
+        Ok(session.insert((Arc::new(client), child)).0.clone())
+    }
+
+    /// Tries a second handshake if the server answers the first amiss. A program gets the older
+    /// one first, since older programs crash or fall silent on the newer.
+    async fn connect(&self) -> Result<(Client, Option<Child>), String> {
+        use ClientInitializeError::{ExpectedInitResult, JsonRpcError};
+        use ClientLifecycleMode::{Auto, Discover, Initialize};
+        let us = Implementation::new("depute", env!("CARGO_PKG_VERSION"));
+        let us = ClientConfig::new(ClientCapabilities::default(), us)
+            .with_protocol_version(ProtocolVersion::LATEST_WITH_INITIALIZE);
+        let preferred_versions = vec![ProtocolVersion::LATEST];
+        let (trouble, modes) = match self.place {
+            Place::Program(_) => ("did not start", [Initialize, Discover { preferred_versions }]),
+            Place::Web(_) => (
+                "cannot be reached",
+                [Auto { preferred_versions, legacy_version: None }, Initialize],
+            ),
+        };
+        let (failed, mut causes) = (|cause| format!("{trouble}: {cause}"), Vec::new());
+        for mode in modes {
+            let (greeting, child) = match &self.place {
+                Place::Program(command) => {
+                    let (child, pipes) = Child::start(command).map_err(failed)?;
+                    (serve_client_with_lifecycle(us.clone(), pipes, mode).boxed(), Some(child))
+                }
+                Place::Web(address) => {
+                    let transport = address.transport().map_err(failed)?;
+                    (serve_client_with_lifecycle(us.clone(), transport, mode).boxed(), None)
+                }
+            };
+            let error = match timeout(self.start_timeout, greeting).await {
+                Ok(Ok(client)) => return Ok((client, child)),
+                ended => ended.ok().and_then(Result::err),
+            };
+            let has_answered = matches!(error, Some(JsonRpcError(_) | ExpectedInitResult(_)));
+            let cause = error.map_or_else(|| too_slow(self.start_timeout), explain);
+            causes.push(cause + &end(child).await);
+            if !has_answered {
+                break;
+            }
+        }
+        Err(failed(causes.join("; then ")))
+    }
+
+    /// Ends the session, unless it is newer than the given one, and says how its program ended.
+    async fn close(&self, given: Option<Arc<Client>>) -> String {
+        let is_meant = |(client, _): &mut (Arc<Client>, _)| {
+            given.is_none_or(|given| Arc::ptr_eq(&given, client))
+        };
+        let Some((client, child)) = self.session.lock().await.take_if(is_meant) else {
+            return String::new();
+        };
+        // Lets the notices of calls that were just cancelled go out first.
+        tokio::time::sleep(Duration::from_millis(1)).await;
+        client.cancellation_token().cancel();
+        if let Some(mut client) = Arc::into_inner(client) {
+            let _ = client.close_with_timeout(FAREWELL).await;
+        }
+        end(child).await
+    }
+}
+
+async fn end(child: Option<Child>) -> String {
+    OptionFuture::from(child.map(Child::end)).await.unwrap_or_default()
+}
+
+fn explain(error: ClientInitializeError) -> String {
+    match error {
+        _ if error.is_authorization_required() => {
+            "it wants a valid key; give `api_key_env` or a header".into()
+        }
+        ClientInitializeError::LegacyFallbackFailed { fallback, .. } => explain(*fallback),
+        ClientInitializeError::TransportError { error, .. } => root_cause(&*error.error),
+        ClientInitializeError::ConnectionClosed(_) => "it closed the connection".into(),
+        _ => root_cause(&error),
+    }
+}
+
+fn too_slow(limit: Duration) -> String {
+    format!("it gave no answer in {limit:?}; check that it speaks MCP, or raise `start_timeout`")
+}
+
+/// The last of an error's causes says the most, and the others wrap it in names of types.
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> String {
+    let next = |&error: &&'a (dyn Error + 'static)| match error.downcast_ref() {
+        Some(StreamableHttpError::<reqwest::Error>::Client(inner)) => Some(inner as &dyn Error),
+        _ => error.source(),
+    };
+    std::iter::successors(Some(error), next).last().unwrap_or(error).to_string()
+}

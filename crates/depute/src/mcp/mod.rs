@@ -1,0 +1,215 @@
+//! The tools of MCP servers.
+
+mod child;
+mod connection;
+mod content;
+mod place;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use connection::Connection;
+use depute_core::spec::as_tool_name;
+use depute_core::suggest;
+use indexmap::IndexMap;
+use place::{Address, Key, Place};
+use serde_json::{Map, Value, json};
+
+use crate::log::{Listing, Record};
+use crate::{Command, Context, Error, Recording, Schema, Tool};
+
+/// Enough for `npx` or `uvx` to fetch a server.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// How to reach an MCP server, and which of its tools to use.
+///
+/// Tools are chosen by the server's own names for them, in which a final `*` stands for any ending.
+/// A name that fits no tool is an error, so that a slip cannot leave a tool without its approval.
+#[derive(Clone)]
+#[must_use]
+pub struct McpServer {
+    name: Arc<str>,
+    place: Place,
+    only: Option<Vec<String>>,
+    excluded: Vec<String>,
+    approval: Vec<String>,
+    idempotent: Vec<String>,
+    prefix: String,
+    timeout: Option<Duration>,
+    start_timeout: Duration,
+}
+
+impl McpServer {
+    /// A program that speaks MCP on its standard input and output. It gets the environment that
+    /// [`Command`] describes, and ends with the last of its tools or with this process.
+    pub fn command(name: &str, command: Command) -> Self {
+        Self::at(name, Place::Program(command))
+    }
+
+    /// A server that speaks streamable HTTP.
+    pub fn url(name: &str, url: impl Into<String>) -> Self {
+        Self::at(name, Place::Web(Address { url: url.into(), key: None, headers: Vec::new() }))
+    }
+
+    fn at(name: &str, place: Place) -> Self {
+        let (only, excluded, approval, idempotent, prefix, timeout) = Default::default();
+        let (name, start_timeout) = (name.into(), START_TIMEOUT);
+        Self { name, place, only, excluded, approval, idempotent, prefix, timeout, start_timeout }
+    }
+
+    fn change_address(mut self, change: impl FnOnce(&mut Address)) -> Self {
+        if let Place::Web(address) = &mut self.place {
+            change(address);
+        }
+        self
+    }
+
+    /// The bearer token for a URL.
+    pub fn api_key(self, key: impl Into<String>) -> Self {
+        self.change_address(|address| address.key = Some(Key::Given(key.into())))
+    }
+
+    /// The environment variable that holds that token.
+    pub fn api_key_env(self, variable: impl Into<String>) -> Self {
+        self.change_address(|address| address.key = Some(Key::Variable(variable.into())))
+    }
+
+    /// Adds a header to each request to a URL.
+    pub fn header(self, name: impl Into<String>, value: impl Into<String>) -> Self {
+        self.change_address(|address| address.headers.push((name.into(), value.into())))
+    }
+
+    /// Uses only these tools.
+    pub fn only(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.only.get_or_insert_default().extend(tools.into_iter().map(Into::into));
+        self
+    }
+
+    /// Leaves these tools out.
+    pub fn exclude(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.excluded.extend(tools.into_iter().map(Into::into));
+        self
+    }
+
+    /// Makes each call to these tools wait for a person.
+    pub fn approval(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.approval.extend(tools.into_iter().map(Into::into));
+        self
+    }
+
+    /// Marks these tools as [idempotent](Tool::idempotent). The server's own hints are not trusted.
+    pub fn idempotent(mut self, tools: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.idempotent.extend(tools.into_iter().map(Into::into));
+        self
+    }
+
+    /// Puts this before each tool's name. Without it, only a name that clashes gets `SERVER_`.
+    pub fn prefix(self, prefix: impl Into<String>) -> Self {
+        Self { prefix: prefix.into(), ..self }
+    }
+
+    /// How long a call may take. The default is 2 minutes.
+    pub fn timeout(self, limit: Duration) -> Self {
+        Self { timeout: Some(limit), ..self }
+    }
+
+    /// How long the server may take to start and list its tools. The default is 1 minute.
+    pub fn start_timeout(self, limit: Duration) -> Self {
+        Self { start_timeout: limit, ..self }
+    }
+
+    /// Starts or reaches the server, and returns its tools. They share one connection, which is
+    /// made again at the next call if it is lost.
+    pub async fn tools(&self) -> Result<Vec<Tool>, Error> {
+        let within = |fault| Error::setup(format!("MCP server `{}` {fault}", self.name));
+        let connection = Arc::new(Connection::new(self.place.clone(), self.start_timeout));
+        let listed = connection.list().await.map_err(within)?;
+        self.check_choices(&Vec::from_iter(listed.iter().map(|tool| &*tool.name)))
+            .map_err(within)?;
+        let chosen = listed.into_iter().filter(|tool| self.uses(&tool.name)).map(|listed| {
+            let mut schema = Map::clone(&listed.input_schema);
+            schema.entry("type").or_insert(json!("object"));
+            schema.entry("properties").or_insert(json!({}));
+            let (server, name, connection) =
+                (self.name.clone(), listed.name.to_string(), connection.clone());
+            let run = move |arguments: Map<String, Value>, context: Context| {
+                let (server, name, connection) = (server.clone(), name.clone(), connection.clone());
+                async move {
+                    let called = connection.call(name, arguments, context.call_id()).await;
+                    called.map_err(|fault| format!("MCP server `{server}` {fault}"))
+                }
+            };
+            let tool = Tool::new("", Value::from(schema), run);
+            let description = listed.description.map(String::from).or(listed.title);
+            let tool = self.finish(tool, &listed.name, description.unwrap_or_default());
+            tool.check().map(|()| tool).map_err(|fault| {
+                within(format!("has a tool that must be excluded, `{}`: {fault}", listed.name))
+            })
+        });
+        chosen.collect()
+    }
+
+    /// Its tools as a recorded run was offered them, for a [replay](crate::Agent::replay) with no
+    /// server. They cannot run.
+    pub fn recorded_tools(&self, recording: &Recording) -> Vec<Tool> {
+        let offers = recording.entries().iter().flat_map(|entry| match &entry.record {
+            Record::Briefed { briefing, .. } => briefing.tools.as_deref().unwrap_or_default(),
+            _ => &[],
+        });
+        let offers = offers.filter_map(|offer| {
+            let listing = offer.listing.as_ref().filter(|listing| listing.server == self.name)?;
+            self.uses(&listing.name).then_some((&listing.name, offer))
+        });
+        let tools = IndexMap::<_, _>::from_iter(offers).into_iter().map(|(name, offer)| {
+            let absent = |_: Value, _| async { Err::<(), _>("this tool is from a recording") };
+            let tool = Tool::new("", Schema::clone(&offer.parameters), absent);
+            self.finish(tool, name, offer.description.clone())
+        });
+        tools.collect()
+    }
+
+    fn finish(&self, tool: Tool, name: &str, description: String) -> Tool {
+        let listing = Listing { server: self.name.clone(), name: name.into() };
+        let mut tool = tool
+            .alias(&as_tool_name(&format!("{}{name}", self.prefix)))
+            .description(description)
+            .served(listing, self.place.identity());
+        if any_fits(&self.approval, name) {
+            tool = tool.approval();
+        }
+        if any_fits(&self.idempotent, name) {
+            tool = tool.idempotent();
+        }
+        self.timeout.into_iter().fold(tool, Tool::timeout)
+    }
+
+    fn uses(&self, name: &str) -> bool {
+        self.only.as_ref().is_none_or(|only| any_fits(only, name))
+            && !any_fits(&self.excluded, name)
+    }
+
+    fn check_choices(&self, names: &[&str]) -> Result<(), String> {
+        let lists = [&self.excluded, &self.approval, &self.idempotent];
+        let mut patterns = self.only.iter().chain(lists).flatten();
+        match patterns.find(|pattern| !names.iter().any(|name| fits(pattern, name))) {
+            Some(stray) => {
+                Err(format!("has no tool `{stray}`; {}", suggest(stray, names.iter().copied())))
+            }
+            None => Ok(()),
+        }
+    }
+}
+
+fn fits(pattern: &str, name: &str) -> bool {
+    pattern.strip_suffix('*').map_or(pattern == name, |start| name.starts_with(start))
+}
+
+fn any_fits(patterns: &[String], name: &str) -> bool {
+    patterns.iter().any(|pattern| fits(pattern, name))
+}
+
+impl std::fmt::Debug for McpServer {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_tuple("McpServer").field(&self.name).finish()
+    }
+}

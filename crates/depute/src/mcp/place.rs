@@ -1,0 +1,101 @@
+//! Where an MCP server is, and what about that is secret.
+
+use reqwest::Url;
+use reqwest::header::{HeaderName, HeaderValue};
+use rmcp::transport::StreamableHttpClientTransport;
+use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
+
+use crate::log::Program;
+use crate::model::client_for;
+use crate::{Command, digest};
+
+/// A shorter value is no key, and hiding it would garble the message.
+const SHORTEST_SECRET: usize = 8;
+
+#[derive(Clone)]
+pub(super) enum Place {
+    Program(Command),
+    Web(Address),
+}
+
+#[derive(Clone)]
+pub(super) struct Address {
+    pub(super) url: String,
+    pub(super) key: Option<Key>,
+    pub(super) headers: Vec<(String, String)>,
+}
+
+#[derive(Clone)]
+pub(super) enum Key {
+    Given(String),
+    Variable(String),
+}
+
+impl Place {
+    /// How a log tells it from another.
+    pub(super) fn identity(&self) -> Program {
+        match self {
+            Self::Program(command) => command.identity(),
+            Self::Web(address) => Program {
+                name: address.origin(),
+                arguments: digest(&address.url),
+                variables: Default::default(),
+                folder: String::new(),
+            },
+        }
+    }
+
+    /// Takes keys out of what a server or a library has said. Hosted servers have them in URLs too.
+    pub(super) fn redact(&self, text: String) -> String {
+        let secrets: Vec<String> = match self {
+            Self::Program(command) => command.passed_values().collect(),
+            Self::Web(address) => {
+                let url = Url::parse(&address.url).ok();
+                let path = url.iter().flat_map(|url| url.path().split('/')).map(Into::into);
+                let query = url.iter().flat_map(|url| url.query().unwrap_or_default().split('&'));
+                let query = query.filter_map(|pair| pair.rsplit('=').next()).map(Into::into);
+                let password = url.iter().filter_map(Url::password).map(Into::into);
+                let headers = address.headers.iter().filter_map(|(_, v)| v.rsplit(' ').next());
+                let parts = path.chain(query).chain(password).chain(headers.map(Into::into));
+                parts.chain(address.key().ok().flatten()).collect()
+            }
+        };
+        let secrets = secrets.iter().filter(|secret| secret.len() >= SHORTEST_SECRET);
+        secrets.fold(text, |text, secret| text.replace(secret, "[hidden]"))
+    }
+}
+
+impl Address {
+    pub(super) fn origin(&self) -> String {
+        Url::parse(&self.url).map(|url| url.origin().ascii_serialization()).unwrap_or_default()
+    }
+
+    fn key(&self) -> Result<Option<String>, String> {
+        let key = match &self.key {
+            None => return Ok(None),
+            Some(Key::Given(key)) => key.clone(),
+            Some(Key::Variable(name)) => std::env::var(name)
+                .ok()
+                .filter(|key| !key.trim().is_empty())
+                .ok_or("the variable that `api_key_env` names is not set")?,
+        };
+        Ok(Some(key.trim().into()))
+    }
+
+    pub(super) fn transport(
+        &self,
+    ) -> Result<StreamableHttpClientTransport<reqwest::Client>, String> {
+        let url = Url::parse(&self.url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = url.ok_or("its `url` must start with http:// or https://")?;
+        let mut config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
+        (config.auth_header, config.max_concurrent_requests) = (self.key()?, 1024);
+        for (name, value) in &self.headers {
+            let header = HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok());
+            let (name, mut value) = header.ok_or(format!("its header `{name}` is not valid"))?;
+            value.set_sensitive(true);
+            config.custom_headers.insert(name, value);
+        }
+        let client = client_for(&url).map_err(|error| error.to_string())?;
+        Ok(StreamableHttpClientTransport::with_client(reqwest::Client::clone(&client), config))
+    }
+}

@@ -1,0 +1,10 @@
+model: openai:gpt-4.1-mini
+agents:
+  buyer:
+    description: Keeps the shop in stock.
+    mcp: [stock]
+mcp:
+  stock:
+    command: [python3, stock.py]
+    approval: [order_*]
+    idempotent: [count_stock]

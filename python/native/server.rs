@@ -1,0 +1,78 @@
+//! A team served from Python, on a thread of its own.
+
+use std::sync::{Mutex, mpsc};
+
+use depute::Error;
+use depute_server::Server;
+use pyo3::prelude::*;
+use serde::Deserialize;
+use tokio::runtime::Builder;
+use tokio::sync::oneshot;
+
+use crate::agent::Agent;
+use crate::journal::Journal;
+use crate::mailbox::{Letter, Mailbox, THREAD_LINE};
+use crate::{Maybe, lock, mistake, read};
+
+#[derive(Deserialize)]
+struct ServerSpec {
+    /// None for MCP on standard input and output.
+    address: Option<(String, u16)>,
+    token: Option<String>,
+    allow_origins: Vec<String>,
+    chat_only: bool,
+    max_runs: Option<usize>,
+}
+
+/// Its mailbox gets `Letter::Closed` once it has ended.
+#[pyclass(frozen)]
+pub(crate) struct Serving {
+    #[pyo3(get)]
+    url: String,
+    stop: Mutex<Option<oneshot::Sender<()>>>,
+}
+
+#[pymethods]
+impl Serving {
+    #[new]
+    fn new(
+        python: Python,
+        agent: &Agent,
+        journal: &Journal,
+        spec: &[u8],
+        mailbox: &Mailbox,
+    ) -> PyResult<Self> {
+        let spec: ServerSpec = read(spec)?;
+        let server = (spec.allow_origins.iter().map(String::as_str))
+            .fold(Server::new(&agent.0, &journal.any), Server::allow_origin)
+            .maybe(spec.token, Server::token)
+            .maybe(spec.max_runs, Server::max_runs)
+            .maybe(spec.chat_only.then_some(()), |server, ()| server.chat_only());
+        let (runtime, line) =
+            (Builder::new_current_thread().enable_all().build()?, mailbox.line(0));
+        let ((stop, told), (ready, started)) = (oneshot::channel(), mpsc::channel());
+        let serve = async move {
+            let signal = async { told.await.unwrap_or_default() };
+            let Some(address) = spec.address else {
+                let _ = ready.send(Ok::<_, Error>(String::new()));
+                return server.serve_mcp_until(signal).await;
+            };
+            let listening = server.bind(address).await;
+            let url = listening.as_ref().map(|server| format!("http://{}", server.address()));
+            let _ = ready.send(url.map_err(Error::clone));
+            listening?.serve_until(signal).await
+        };
+        std::thread::Builder::new().name("depute-server".into()).spawn(move || {
+            THREAD_LINE.set(Some(line.clone()));
+            let ended = runtime.block_on(serve);
+            runtime.shutdown_background();
+            line.post(Letter::Closed(ended.err().map(|e| e.to_string()).unwrap_or_default()));
+        })?;
+        let url = python.detach(move || started.recv()).map_err(mistake)?.map_err(mistake)?;
+        Ok(Self { url, stop: Mutex::new(Some(stop)) })
+    }
+
+    fn stop(&self) {
+        lock(&self.stop).take();
+    }
+}

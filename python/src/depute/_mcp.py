@@ -1,0 +1,86 @@
+"""The tools of MCP servers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from . import _native
+from ._encoding import encode
+from ._errors import SetupError
+from ._journal import Recording, as_recording
+from ._model import load_dotenv
+from ._tool import ServedTool, Tool
+from ._values import Path
+
+
+class McpServer:
+    """How to reach an MCP server, by a `command` or a `url`, and which of its tools to use.
+
+    The options are those of a team file. Tools are chosen by the server's own names, in which a
+    final `*` stands for any ending. A program runs in `folder`, and ends with its last tool.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        command: Sequence[Path] = (),
+        folder: Path = ".",
+        env: Iterable[str] = (),
+        url: str | None = None,
+        api_key: str | None = None,
+        api_key_env: str | None = None,
+        headers: Mapping[str, str] | None = None,
+        only: Iterable[str] | None = None,
+        exclude: Iterable[str] = (),
+        approval: bool | Iterable[str] = False,
+        idempotent: bool | Iterable[str] = False,
+        prefix: str = "",
+        timeout: float | None = None,
+        start_timeout: float | None = None,
+    ) -> None:
+        if isinstance(command, str):
+            raise SetupError("no shell is involved, so give `command` as a list of words")
+        if isinstance(env, Mapping):
+            raise SetupError("`env` takes names only; set the values in the environment or in .env")
+        self.name = name
+        self._tools: list[Tool] | None = None
+        self._spec = {
+            "name": name,
+            "command": [os.fspath(word) for word in command],
+            "folder": os.path.abspath(folder),
+            "env": _names(env),
+            "url": url,
+            "api_key": api_key,
+            "api_key_env": api_key_env,
+            "headers": dict(headers or {}),
+            "only": None if only is None else _names(only),
+            "exclude": _names(exclude),
+            "approval": _names(approval),
+            "idempotent": _names(idempotent),
+            "prefix": prefix,
+            "timeout": timeout,
+            "start_timeout": start_timeout,
+        }
+
+    def tools(self) -> list[Tool]:
+        """Its tools. The first use starts or reaches the server, and blocks until it answers."""
+        if self._tools is None:
+            load_dotenv()
+            self._tools = list(map(ServedTool, _native.mcp_tools(encode(self._spec), None)))
+        return list(self._tools)
+
+    def recorded_tools(self, recording: Recording | Path) -> list[Tool]:
+        """Its tools as a recorded run was offered them, for a replay with no server."""
+        natives = _native.mcp_tools(encode(self._spec), as_recording(recording)._native)
+        return list(map(ServedTool, natives))
+
+    def __repr__(self) -> str:
+        return f"McpServer({self.name!r})"
+
+
+def _names(given: bool | Iterable[str]) -> list[str]:
+    if isinstance(given, bool):
+        return ["*"] if given else []
+    return [given] if isinstance(given, str) else list(given)

@@ -1,0 +1,6 @@
+// The reference servers and the conformance suite name no host, and would listen on every address.
+const { Server } = require("node:net");
+const listen = Server.prototype._listen2;
+Server.prototype._listen2 = function (address, port, family, ...rest) {
+  return listen.call(this, address ?? "127.0.0.1", port, address ? family : 4, ...rest);
+};
