@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run Depute's own benchmarks on Linux, and print Markdown tables.
 
-`benches/run.py [PART...]` runs some or all of: rust, python, command, server, local, build.
+`benches/run.py [PART...]` runs some or all of: rust, python, command, server, cluster, local, build.
 """
 
 import json
@@ -161,6 +161,13 @@ def server(folder: Path) -> None:
             print(f"The client's CPU for an MCP call of {size:,} bytes over HTTP: {shown(cost)} µs")
 
 
+def cluster(folder: Path) -> None:
+    output("cargo", "build", "--quiet", "--release", "-p", "depute-cli", "--features", "temporal")
+    subprocess.run(
+        [sys.executable, ROOT / "benches/cluster.py", DEPUTE, BENCH], cwd=folder, check=True
+    )
+
+
 def local(folder: Path) -> None:
     team = folder / "team.yaml"
     team.write_text("agents: {a: {max_tokens: 64}}")
@@ -203,7 +210,7 @@ def build(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (rust, python, command, server, local, build)}
+    parts = {part.__name__: part for part in (rust, python, command, server, cluster, local, build)}
     if not parts.keys() >= set(sys.argv[1:]):
         sys.exit(__doc__)
     output(

@@ -54,8 +54,10 @@ def find_commands() -> list[str]:
                 commands += block.splitlines()
             elif language != "text" and not any(unindented(block) in text for text in sources):
                 sys.exit(f"{page.name} has a block that is in no file in examples/:\n{block}")
-    programs = [path.stem for path in files if path.suffix == ".rs"]
-    commands += [f"cargo run --quiet --example {name}" for name in sorted(programs)]
+    # scripts/check_cluster runs the examples that need servers.
+    programs = {path.stem for path in files if path.suffix == ".rs"} - {"cluster"}
+    commands += ["cargo build --quiet --workspace --all-features --bins --examples --lib"]
+    commands += [f"target/debug/examples/{name}" for name in sorted(programs)]
     commands += [
         f"target/python/bin/python {path}" for path in sorted(ROOT.glob("examples/python/*.py"))
     ]

@@ -1,5 +1,8 @@
 //! Tools, rules, hooks and models whose code is in Python.
 
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+
 use depute::{
     Arguments, CallId, Context, ErrorKind, Failure, Live, Message, Provider, Reply, Request, RunId,
     Schema, Stage, ToolResult, Verdict, async_trait, json,
@@ -9,8 +12,12 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::mailbox::{Answer, ask, put};
+use crate::mailbox::{Answer, Farewell, ask, put};
 use crate::messages::{Returned, Said, Turn, export, import};
+
+use crate::lock;
+
+const BROKEN: &str = "a hook raised an exception";
 
 /// A question about some subject, with where in the run it arises.
 #[derive(Serialize)]
@@ -128,13 +135,15 @@ pub(crate) struct Hook {
     handler: u64,
     topics: Vec<String>,
     lets_text_stream: bool,
+    /// The runs of a server in which it raised an exception. Each ends at its next model call.
+    broken: Arc<Mutex<HashSet<RunId>>>,
 }
 
 #[pymethods]
 impl Hook {
     #[new]
     fn new(handler: u64, topics: Vec<String>, lets_text_stream: bool) -> Self {
-        Self { handler, topics, lets_text_stream }
+        Self { handler, topics, lets_text_stream, broken: Arc::default() }
     }
 }
 
@@ -145,7 +154,12 @@ impl Hook {
         question: Option<About<'_, impl Serialize>>,
     ) -> Result<(Option<C>, Option<A>), Verdict<T>> {
         let Some(question) = question else { return Ok((None, None)) };
-        match ask(self.handler, question).await.map_err(Verdict::Refuse)? {
+        let (run, is_about_tool) = (question.context.0, question.context.3.is_some());
+        let answer = ask(self.handler, question).await;
+        if answer.is_err() && is_about_tool {
+            lock(&self.broken).insert(run);
+        }
+        match answer.map_err(Verdict::Refuse)? {
             Decision { refuse: Some(why), .. } => Err(Verdict::Refuse(why)),
             Decision { retry: Some(why), .. } => Err(Verdict::Retry(why)),
             Decision { changed, answer, .. } => Ok((changed, answer)),
@@ -178,6 +192,9 @@ fn verdict<D, T>(
 #[async_trait]
 impl depute::Hook for Hook {
     async fn before_model(&self, context: &Context, request: &mut Request) -> Verdict<Reply> {
+        if lock(&self.broken).remove(&context.run_id()) {
+            return Verdict::Refuse(BROKEN.into());
+        }
         let decided =
             self.consult(self.about("before_model", context, || Asking::of(request))).await;
         verdict(decided, |(changes, answer): (Option<Changes>, Option<Said>)| {
@@ -201,6 +218,9 @@ impl depute::Hook for Hook {
         tool: &str,
         arguments: &mut Arguments,
     ) -> Verdict<ToolResult> {
+        if lock(&self.broken).contains(&context.run_id()) {
+            return Verdict::Refuse(BROKEN.into());
+        }
         let decided =
             self.consult(self.about("before_tool", context, || (tool, &*arguments))).await;
         verdict(decided, |(changed, answer): (Option<Arguments>, Option<Returned>)| {
@@ -263,6 +283,7 @@ impl Provider for Function {
         let (asking, output) = (Asking::of(request), &request.brief().output);
         let whole = Whole { asking, tool_definitions: tools.collect(), output };
         let mut said: Said = ask(self.handler, whole).await.map_err(garbled)?;
+        let _farewell = said.more.map(Farewell::of);
         while let Some(source) = said.more {
             let piece: Said = ask(source, ()).await.map_err(garbled)?;
             live.text(&piece.text);

@@ -20,24 +20,48 @@ use crate::{Maybe, raise, read, runtime, seconds, write};
 pub(crate) struct Journal {
     pub(crate) any: Arc<dyn depute::Journal>,
     file: Option<SqliteJournal>,
+    #[cfg(feature = "temporal")]
+    pub(crate) postgres: Option<depute::PostgresJournal>,
+}
+
+impl Journal {
+    fn of(journal: impl depute::Journal) -> Self {
+        Self {
+            any: Arc::new(journal),
+            file: None,
+            #[cfg(feature = "temporal")]
+            postgres: None,
+        }
+    }
 }
 
 #[pymethods]
 impl Journal {
     #[staticmethod]
     fn in_memory() -> Self {
-        Self { any: Arc::new(MemoryJournal::new()), file: None }
+        Self::of(MemoryJournal::new())
     }
 
     #[staticmethod]
     fn open(path: PathBuf) -> PyResult<Self> {
         let file = SqliteJournal::open(path).map_err(raise)?;
-        Ok(Self { any: Arc::new(file.clone()), file: Some(file) })
+        Ok(Self { file: Some(file.clone()), ..Self::of(file) })
     }
 
     #[staticmethod]
     fn of_store(handler: u64, mailbox: &Mailbox) -> Self {
-        Self { any: Arc::new(Store { handler, line: mailbox.line(0) }), file: None }
+        Self::of(Store { handler, line: mailbox.line(0), relay: depute::Relay::new() })
+    }
+
+    #[cfg(feature = "postgres")]
+    #[staticmethod]
+    fn connect(python: Python, url: String) -> PyResult<Self> {
+        let journal = wait(python, async move { depute::PostgresJournal::connect(&url).await })?;
+        Ok(Self {
+            #[cfg(feature = "temporal")]
+            postgres: Some(journal.clone()),
+            ..Self::of(journal)
+        })
     }
 
     fn close(&self) {
@@ -86,7 +110,7 @@ impl Journal {
     }
 }
 
-fn wait<T: Send + 'static, E: Into<Error> + Send + 'static>(
+pub(crate) fn wait<T: Send + 'static, E: Into<Error> + Send + 'static>(
     python: Python,
     task: impl Future<Output = Result<T, E>> + Send + 'static,
 ) -> PyResult<T> {
@@ -161,6 +185,7 @@ impl Recording {
 struct Store {
     handler: u64,
     line: Line,
+    relay: depute::Relay,
 }
 
 #[derive(Deserialize)]
@@ -226,6 +251,10 @@ impl depute::Journal for Store {
     async fn load(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
         let entries: Vec<String> = self.call("load_entries", (run,)).await.done()?;
         entries.iter().map(|entry| serde_json::from_str(entry).map_err(damaged)).collect()
+    }
+
+    fn relay(&self) -> Option<&depute::Relay> {
+        Some(&self.relay)
     }
 
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {

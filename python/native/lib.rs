@@ -5,6 +5,7 @@
 
 mod agent;
 mod callbacks;
+mod cluster;
 #[cfg_attr(not(tokio_unstable), path = "unembedded.rs")]
 mod embedded;
 mod events;
@@ -30,6 +31,7 @@ mod _native {
     use super::{
         agent::{Agent, Tool},
         callbacks::Hook,
+        cluster::Cluster,
         export_spans,
         journal::{Follower, Journal, Recording, StoredSession},
         mailbox::{Mailbox, Question},

@@ -262,8 +262,7 @@ pub(crate) async fn put(handler: u64, about: impl Serialize) -> Result<Answer, S
     }
     static QUESTIONS: AtomicU64 = AtomicU64::new(0);
 
-    let line = LINE.try_with(Line::clone).ok().or_else(|| THREAD_LINE.with_borrow(Clone::clone));
-    let line = line.ok_or("this run has no way to Python")?;
+    let line = current_line().ok_or("this run has no way to Python")?;
     let json = serde_json::to_string(&about).map_err(|error| error.to_string())?;
     let (id, (reply, answer)) = (QUESTIONS.fetch_add(1, Ordering::Relaxed), oneshot::channel());
     line.post(Letter::Question(Question { id, handler, json, reply: Mutex::new(Some(reply)) }));
@@ -271,4 +270,25 @@ pub(crate) async fn put(handler: u64, about: impl Serialize) -> Result<Answer, S
     let answer = answer.await;
     withdrawal.0 = None;
     answer.map_err(|_| "Python gave no answer".into())
+}
+
+fn current_line() -> Option<Line> {
+    LINE.try_with(Line::clone).ok().or_else(|| THREAD_LINE.with_borrow(Clone::clone))
+}
+
+/// Tells a Python object, when this is dropped, that it will be asked no more.
+pub(crate) struct Farewell(u64, Option<Line>);
+
+impl Farewell {
+    pub(crate) fn of(handler: u64) -> Self {
+        Self(handler, current_line())
+    }
+}
+
+impl Drop for Farewell {
+    fn drop(&mut self) {
+        let Some(line) = &self.1 else { return };
+        let (json, reply) = (r#""abandon""#.into(), Mutex::default());
+        line.post(Letter::Question(Question { id: u64::MAX, handler: self.0, json, reply }));
+    }
 }

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 
 use crate::agent::Agent;
 use crate::callbacks::Hook;
+use crate::cluster::Cluster;
 use crate::events::ShortForm;
 use crate::journal::{Journal, Recording, StoredSession};
 use crate::mailbox::{LINE, Letter, Line, Mailbox};
@@ -233,6 +234,7 @@ pub(crate) struct Attachments<'py>(
     Option<AnySession<'py>>,
     Option<PyRef<'py, Journal>>,
     Option<PyRef<'py, Recording>>,
+    Option<PyRef<'py, Cluster>>,
 );
 
 /// Starts a run whose letters go to `mailbox` under the number `job`. It is streamed in the
@@ -246,7 +248,7 @@ pub(crate) fn start(
     job: u64,
     form: Option<&str>,
 ) -> PyResult<Job> {
-    let (mut spec, Attachments(layer, hooks, session, journal, recording)) =
+    let (mut spec, Attachments(layer, hooks, session, journal, recording, cluster)) =
         (read::<RunSpec>(spec)?, with);
 
     let run = match &origin {
@@ -264,6 +266,7 @@ pub(crate) fn start(
         [Run::settings, Run::planning, Run::tool_calling, Run::final_response],
     )
     .maybe(journal, |run, journal| run.journal(&journal.any))
+    .maybe(cluster, |run, cluster| run.on(&cluster.workers))
     .maybe(session, |run, session| match session {
         AnySession::InMemory(session) => run.session(&session.0),
         AnySession::Stored(session) => run.stored_session(&session.0),

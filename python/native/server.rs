@@ -1,4 +1,4 @@
-//! A team served from Python, on a thread of its own.
+//! A server or a worker in Python, on a thread of its own.
 
 use std::sync::{Mutex, mpsc};
 
@@ -10,6 +10,7 @@ use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 
 use crate::agent::Agent;
+use crate::cluster::Cluster;
 use crate::journal::Journal;
 use crate::mailbox::{Letter, Mailbox, THREAD_LINE};
 use crate::{Maybe, lock, mistake, read};
@@ -40,6 +41,7 @@ impl Serving {
         agent: &Agent,
         journal: &Journal,
         spec: &[u8],
+        cluster: Option<&Cluster>,
         mailbox: &Mailbox,
     ) -> PyResult<Self> {
         let spec: ServerSpec = read(spec)?;
@@ -48,31 +50,44 @@ impl Serving {
             .maybe(spec.token, Server::token)
             .maybe(spec.max_runs, Server::max_runs)
             .maybe(spec.chat_only.then_some(()), |server, ()| server.chat_only());
-        let (runtime, line) =
-            (Builder::new_current_thread().enable_all().build()?, mailbox.line(0));
-        let ((stop, told), (ready, started)) = (oneshot::channel(), mpsc::channel());
-        let serve = async move {
+        let server = server.maybe(cluster, |server, cluster| server.on(&cluster.workers));
+        Self::start(python, mailbox, async move |told, ready| {
             let signal = async { told.await.unwrap_or_default() };
             let Some(address) = spec.address else {
-                let _ = ready.send(Ok::<_, Error>(String::new()));
+                let _ = ready.send(Ok(String::new()));
                 return server.serve_mcp_until(signal).await;
             };
             let listening = server.bind(address).await;
             let url = listening.as_ref().map(|server| format!("http://{}", server.address()));
             let _ = ready.send(url.map_err(Error::clone));
             listening?.serve_until(signal).await
-        };
+        })
+    }
+
+    fn stop(&self) {
+        lock(&self.stop).take();
+    }
+}
+
+type Ready = mpsc::Sender<Result<String, Error>>;
+
+impl Serving {
+    /// `serve` is told when to stop, and says when it is ready, with its URL if it has one.
+    pub(crate) fn start(
+        python: Python,
+        mailbox: &Mailbox,
+        serve: impl AsyncFnOnce(oneshot::Receiver<()>, Ready) -> Result<(), Error> + Send + 'static,
+    ) -> PyResult<Self> {
+        let (runtime, line) =
+            (Builder::new_current_thread().enable_all().build()?, mailbox.line(0));
+        let ((stop, told), (ready, started)) = (oneshot::channel(), mpsc::channel());
         std::thread::Builder::new().name("depute-server".into()).spawn(move || {
             THREAD_LINE.set(Some(line.clone()));
-            let ended = runtime.block_on(serve);
+            let ended = runtime.block_on(serve(told, ready));
             runtime.shutdown_background();
             line.post(Letter::Closed(ended.err().map(|e| e.to_string()).unwrap_or_default()));
         })?;
         let url = python.detach(move || started.recv()).map_err(mistake)?.map_err(mistake)?;
         Ok(Self { url, stop: Mutex::new(Some(stop)) })
-    }
-
-    fn stop(&self) {
-        lock(&self.stop).take();
     }
 }

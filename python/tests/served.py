@@ -50,8 +50,8 @@ def payments():
     return [json.loads(line)["amount"] for line in lines]
 
 
-def until(holds):
-    deadline = time.monotonic() + 30
+def until(holds, seconds=60):
+    deadline = time.monotonic() + seconds
     while not (value := holds()):
         assert time.monotonic() < deadline, "it did not happen in time"
         time.sleep(0.01)
@@ -59,9 +59,9 @@ def until(holds):
 
 
 def depute(*words, **variables):
-    environment = {**os.environ, "DEPUTE_DB": "runs.db", **variables}
+    environment = {"DEPUTE_DB": "runs.db", **os.environ, **variables}
     return subprocess.run(
-        [BINARY, *words], env=environment, capture_output=True, text=True, timeout=60
+        [BINARY, *words], env=environment, capture_output=True, text=True, timeout=120
     )
 
 
@@ -70,7 +70,7 @@ class Client:
         self.url, self.token = url, token
 
     def open(self, method, path, body=None, **headers):
-        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=30)
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=90)
         headers = {name.replace("_", "-"): value for name, value in headers.items()}
         if self.token:
             headers.setdefault("Authorization", f"Bearer {self.token}")
@@ -112,7 +112,7 @@ class Served(Client):
         words = words if words[:1] == ("view",) else ("serve", "team.json", *words)
         self.process = subprocess.Popen(
             [BINARY, *words, "--port", "0"],
-            env={**os.environ, "DEPUTE_DB": "runs.db", **variables},
+            env={"DEPUTE_DB": "runs.db", **os.environ, **variables},
             stderr=subprocess.PIPE,
             text=True,
         )

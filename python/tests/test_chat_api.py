@@ -103,9 +103,34 @@ def test_a_callers_tool_continues_the_run_so_nothing_is_paid_twice(ask, server):
     assert (first.usage.prompt_tokens, again.usage.prompt_tokens) == (10, 0)
     assert "Paid." in json.dumps(server.requests[-1])
     assert (payments(), len(server.requests)) == ([7], 3)
+    with pytest.raises(openai.BadRequestError, match="send tool results alone"):
+        ask([*messages, user("And then?")], **options)
+    ask([*messages, {"role": "system", "content": "Be brief."}], **options)
+    assert len(server.requests) == 3
     messages[-1]["content"] = "Sun."
     with pytest.raises(openai.BadRequestError, match="does not wait"):
         ask(messages, **options)
+
+
+def test_results_that_are_sent_again_do_not_undo_a_cancel(serve, connect, server):
+    server.script(call("weather"), call("pay", amount=7))
+    served, messages = serve(), [user("Go")]
+    create, options = (
+        connect(served).chat.completions.create,
+        {"model": "clerk", "tools": [WEATHER]},
+    )
+    first = create(messages=messages, **options)
+    messages.append(first.choices[0].message)
+    id = messages[-1].tool_calls[0].id
+    messages.append({"role": "tool", "tool_call_id": id, "content": "Rain."})
+    Path("hold").touch()
+    with create(messages=messages, stream=True, **options) as chunks:
+        until(Path("started").exists)
+        served.post(f"/v1/runs/{first.depute['run']}/cancel")
+        with pytest.raises(openai.APIError, match="cancelled"):
+            list(chunks)
+    with pytest.raises(openai.ConflictError):
+        create(messages=messages, **options)
 
 
 def test_a_chat_client_cannot_answer_an_approval(ask):
@@ -218,3 +243,18 @@ def test_python_serves_its_own_tools_and_outlives_a_broken_hook(server, connect,
         completion = completions.create(model="host", messages=[user("Hi")])
     assert completion.choices[0].message.content == "Hello, Ada."
     assert "AssertionError" in caplog.text
+
+
+def test_a_tool_hook_that_raises_ends_its_run_at_a_python_server(server, connect):
+    class Fragile(Hook):
+        def after_tool(self, context, call, result):
+            raise ValueError
+
+    def pay():
+        return "Paid."
+
+    server.script(call("pay"))
+    agent = Agent("openai:m", name="host", tools=[pay], hooks=[Fragile()])
+    with Server(agent, "runs.db", port=0) as served, pytest.raises(openai.UnprocessableEntityError):
+        connect(served).chat.completions.create(model="host", messages=[user("Hi")])
+    assert len(server.requests) == 1

@@ -106,6 +106,7 @@ def test_shutdown_lets_a_tool_end_and_another_server_finishes_the_run(serve, ser
     assert served.process.wait(30) == 0
     assert len(server.requests) == 3
     later = serve()
+    assert later.get(f"/v1/runs/{run}")["status"] == "interrupted"
     later.post(f"/v1/runs/{run}/resume")
     assert (later.ending(run)["text"], payments(), len(server.requests)) == (ANSWER, [1], 6)
 
@@ -119,7 +120,8 @@ def test_a_follower_learns_that_the_driver_has_died(serve):
     events = onlooker.events(run)
     next(events)
     driver.process.kill()
-    assert list(events)[-1][1]["error"] == "the run was interrupted"
+    *_, (id, last) = events
+    assert (last["error"], list(onlooker.events(run, id))) == ("the run was interrupted", [])
     assert onlooker.get(f"/v1/runs/{run}")["status"] == "interrupted"
 
 
@@ -205,6 +207,7 @@ def test_chat_only_has_no_run_api(serve):
     served = serve("--chat-only")
     paths = ["/v1/models", "/v1/runs", "/", "/mcp"]
     assert [served.ask("GET", path)[0] for path in paths] == [200, 404, 404, 404]
+    assert [model["id"] for model in served.get("/v1/models")["data"]] == ["desk"]
 
 
 @pytest.mark.parametrize(
@@ -227,3 +230,11 @@ def test_a_bad_request_names_its_cause(serve, body, status, cause):
 @pytest.mark.parametrize("path", ["/v1/runs", "/v1/chat/completions"])
 def test_a_huge_body_is_refused_unread(serve, path):
     assert serve().ask("POST", path, b"", Content_Length=str(33 << 20))[0] == 413
+
+
+def test_a_session_knows_that_a_delegation_waits(serve, server):
+    served = serve()
+    served.ending(served.post("/v1/runs", prompt="Pay 500", session="ada"))
+    server.script("It waits.")
+    served.ending(served.post("/v1/runs", prompt="Well?", session="ada"))
+    assert "waits for a person's answer" in json.dumps(server.requests[-1])

@@ -4,9 +4,10 @@ use std::io::IsTerminal;
 
 use clap::Args;
 use console::style;
-use depute::{Agent, Error, ErrorKind, Event, Paused, Reason, Run, Session, SqliteJournal};
+use depute::{Agent, Error, ErrorKind, Event, Paused, Reason, Run, Session};
 
 use crate::follow::{describe, warm_up};
+use crate::journal::AnyJournal;
 use crate::keyboard::{Keyboard, Typed};
 use crate::options::{StartOptions, TeamOptions};
 use crate::progress::Tree;
@@ -26,7 +27,7 @@ pub(crate) struct Chat {
 
 impl Chat {
     pub(crate) async fn perform(self) -> Result<Status, Error> {
-        let (agent, journal) = (self.team.open()?.build()?, self.options.journal()?);
+        let (agent, journal) = (self.team.open()?.build()?, self.options.journal().await?);
         warm_up(&agent).await?;
         if std::io::stdin().is_terminal() {
             note(
@@ -41,7 +42,7 @@ impl Chat {
         }
     }
 
-    async fn converse(&self, agent: &Agent, journal: Option<&SqliteJournal>) -> Result<(), Error> {
+    async fn converse(&self, agent: &Agent, journal: Option<&AnyJournal>) -> Result<(), Error> {
         let (keyboard, session) = (Keyboard::new()?, Session::new());
         loop {
             let line = match keyboard.prompt().await? {

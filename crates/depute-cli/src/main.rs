@@ -2,7 +2,9 @@
 
 mod chat;
 mod check;
+mod cluster;
 mod follow;
+mod journal;
 mod keyboard;
 mod options;
 mod progress;
@@ -54,6 +56,8 @@ enum Cli {
     View(serve::View),
     /// Offer a team as an MCP tool, on standard input and output
     Mcp(serve::Mcp),
+    /// Drive a team's runs as one of many workers, through Temporal and Postgres
+    Worker(cluster::Work),
     /// Print the JSON Schema of team files, for editors
     Schema,
 }
@@ -96,7 +100,7 @@ fn start(cli: Cli) -> Result<Status, Error> {
     // These variables are often set for other programs, so a fault in them stops no run.
     let _telemetry = Telemetry::from_env().inspect_err(|error| terminal::note(error));
     let mut builder = match cli {
-        Cli::Serve(_) => Builder::new_multi_thread(),
+        Cli::Serve(_) | Cli::Worker(_) => Builder::new_multi_thread(),
         _ => Builder::new_current_thread(),
     };
     let runtime = builder.enable_all().build().map_err(io_error)?;
@@ -117,6 +121,7 @@ fn start(cli: Cli) -> Result<Status, Error> {
             Cli::Serve(command) => done(command.perform().await),
             Cli::View(command) => done(command.perform().await),
             Cli::Mcp(command) => done(command.perform().await),
+            Cli::Worker(command) => done(command.perform().await),
             Cli::Schema => done(terminal::print(&format!("{:#}", TeamFile::schema()))),
         }
     });

@@ -4,14 +4,10 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use depute::serde_json::{self, Number};
-use depute::{
-    Budget, Error, Journal, Mode, Query, Recording, Run, SqliteJournal, StoredSession, TeamFile,
-    json,
-};
+use depute::{Budget, Error, Mode, Recording, Run, StoredSession, TeamFile, json};
 
+use crate::journal::{AnyJournal, JournalOptions};
 use crate::mistake;
-
-const LATEST: &str = "latest";
 
 #[derive(Args)]
 pub(crate) struct TeamOptions {
@@ -71,69 +67,6 @@ impl RecordedTeam {
     }
 }
 
-#[derive(Args)]
-pub(crate) struct JournalOptions {
-    /// The journal [default: DEPUTE_DB, else depute/runs.db in your data folder]
-    #[arg(long, value_name = "PATH")]
-    db: Option<PathBuf>,
-}
-
-impl JournalOptions {
-    pub(crate) fn named(&self) -> Option<PathBuf> {
-        let named = self
-            .db
-            .clone()
-            .or_else(|| std::env::var_os("DEPUTE_DB").filter(|v| !v.is_empty()).map(Into::into))?;
-        Some(
-            named
-                .to_str()
-                .and_then(|url| url.strip_prefix("sqlite://"))
-                .map_or(named.clone(), Into::into),
-        )
-    }
-
-    /// Opens the journal, and makes it if there is none.
-    pub(crate) fn create(&self) -> Result<SqliteJournal, Error> {
-        let usual = || Some(dirs::data_local_dir()?.join("depute").join("runs.db"));
-        let path = self.named().or_else(usual);
-        SqliteJournal::open(
-            path.ok_or_else(|| mistake("there is no data folder; name a journal with --db"))?,
-        )
-    }
-
-    /// The same, but a name that is mistyped is not taken for an empty journal.
-    pub(crate) fn open(&self) -> Result<SqliteJournal, Error> {
-        match self.named().filter(|path| !path.exists() && !path.to_string_lossy().contains("://"))
-        {
-            Some(path) => Err(mistake(format!("there is no journal at {}", path.display()))),
-            None => self.create(),
-        }
-    }
-
-    /// A run in the journal, or an exported one by its path.
-    pub(crate) async fn recording(&self, run: &str) -> Result<Recording, Error> {
-        match run != LATEST && Path::new(run).is_file() {
-            true => Recording::open(run),
-            false => stored(&self.open()?, run).await,
-        }
-    }
-
-    /// The option as it must be given again, if it was given.
-    pub(crate) fn words(&self) -> impl Iterator<Item = String> {
-        self.db.iter().flat_map(|path| ["--db".into(), path.display().to_string()])
-    }
-}
-
-/// A run by its id, or the last to start.
-pub(crate) async fn stored(journal: &SqliteJournal, run: &str) -> Result<Recording, Error> {
-    let id = match run {
-        LATEST => journal.runs(&Query::new().limit(1)).await?.first().map(|run| run.id),
-        _ => run.parse().ok(),
-    };
-    let unknown = || mistake(format!("there is no run `{run}`; `depute runs` lists their ids"));
-    Recording::load(journal, id.ok_or_else(unknown)?).await
-}
-
 /// For any run that calls models.
 #[derive(Args)]
 pub(crate) struct RunOptions {
@@ -180,11 +113,11 @@ pub(crate) struct StartOptions {
 }
 
 impl StartOptions {
-    pub(crate) fn journal(&self) -> Result<Option<SqliteJournal>, Error> {
-        (!self.no_journal).then(|| self.run.journal.create()).transpose()
+    pub(crate) async fn journal(&self) -> Result<Option<AnyJournal>, Error> {
+        Ok(if self.no_journal { None } else { Some(self.run.journal.create().await?) })
     }
 
-    pub(crate) fn apply(&self, run: Run, journal: Option<&SqliteJournal>) -> Run {
+    pub(crate) fn apply(&self, run: Run, journal: Option<&AnyJournal>) -> Run {
         let run = self.run.apply(run).mode(self.mode);
         match (journal, &self.session) {
             (Some(journal), Some(name)) => run.stored_session(&StoredSession::new(journal, name)),

@@ -5,12 +5,15 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use depute::{CallId, Content, Error, Failure, Media, Run};
 
+use crate::cluster::ClusterOptions;
 use crate::follow::{Output, warm_up};
-use crate::options::{JournalOptions, RecordedTeam, RunOptions, StartOptions, TeamOptions, stored};
+use crate::journal::{JournalOptions, stored};
+use crate::options::{RecordedTeam, RunOptions, StartOptions, TeamOptions};
 use crate::terminal::note;
 use crate::{Status, mistake};
 
 #[derive(Args)]
+#[command(mut_arg("temporal", |it| it.conflicts_with_all(["model", "no_journal", "no_stream"])))]
 pub(crate) struct Start {
     #[command(flatten)]
     team: TeamOptions,
@@ -23,6 +26,8 @@ pub(crate) struct Start {
     output: Output,
     #[command(flatten)]
     options: StartOptions,
+    #[command(flatten)]
+    cluster: ClusterOptions,
 }
 
 impl Start {
@@ -38,11 +43,17 @@ impl Start {
             if prompt.is_blank() {
                 return Err(mistake("the prompt is empty"));
             }
-            let journal = self.options.journal()?;
-            warm_up(&agent).await?;
-            Ok(self.options.apply(agent.run(prompt), journal.as_ref()))
+            let journal = self.options.journal().await?;
+            let workers = self.cluster.prepare(&agent, &self.options.run.journal).await?;
+            Ok(workers
+                .iter()
+                .fold(self.options.apply(agent.run(prompt), journal.as_ref()), Run::on))
         };
-        self.output.follow(prepare.await, self.options.words()).await.map(|(status, _)| status)
+        let words = self
+            .options
+            .words()
+            .map(|words| words.into_iter().chain(self.cluster.words()).collect());
+        self.output.follow(prepare.await, words).await.map(|(status, _)| status)
     }
 }
 
@@ -60,6 +71,7 @@ fn read_media(path: &Path) -> Result<Media, Failure> {
 }
 
 #[derive(Args)]
+#[command(mut_arg("temporal", |it| it.conflicts_with_all(["model", "no_stream"])))]
 pub(crate) struct Resume {
     /// A run's id, or `latest`
     run: String,
@@ -78,23 +90,31 @@ pub(crate) struct Resume {
     output: Output,
     #[command(flatten)]
     options: RunOptions,
+    #[command(flatten)]
+    cluster: ClusterOptions,
 }
 
 impl Resume {
     pub(crate) async fn perform(self) -> Result<Status, Error> {
         let prepare = async {
-            let journal = self.options.journal.open()?;
+            let journal = self.options.journal.open().await?;
             let recording = stored(&journal, &self.run).await?;
             let agent = self.team.open(&recording)?.build()?;
-            warm_up(&agent).await?;
+            let workers = self.cluster.prepare(&agent, &self.options.journal).await?;
             let run =
                 self.approve.iter().fold(agent.resume(&journal, recording.info().id), Run::approve);
             let run = self.deny.iter().fold(run, |run, (call, reason)| run.deny(call, reason));
             let run =
                 self.result.iter().fold(run, |run, (call, text)| run.result(call, text.as_str()));
-            Ok(self.options.apply(run))
+            Ok(workers.iter().fold(self.options.apply(run), Run::on))
         };
-        let words = self.options.journal.words().chain(self.team.words()).collect();
+        let words = self
+            .options
+            .journal
+            .words()
+            .chain(self.team.words())
+            .chain(self.cluster.words())
+            .collect();
         self.output.follow(prepare.await, Some(words)).await.map(|(status, _)| status)
     }
 }
@@ -162,7 +182,7 @@ impl Fork {
             let agent = self.team.open(&recording)?.build()?;
             let fork = self.prompt.into_iter().fold(recording.at(self.at), depute::Fork::prompt);
             let fork = self.result.into_iter().fold(fork, depute::Fork::result);
-            let journal = self.options.journal.create()?;
+            let journal = self.options.journal.create().await?;
             warm_up(&agent).await?;
             Ok(self.options.apply(agent.fork(fork)).journal(&journal))
         };

@@ -8,8 +8,8 @@ use console::truncate_str;
 use depute::{Error, Journal, Query, RunId, RunInfo, Status};
 use jiff::{Span, SpanRelativeTo};
 
+use crate::journal::{JournalOptions, stored};
 use crate::mistake;
-use crate::options::{JournalOptions, stored};
 use crate::terminal::{dollars, local_time, note, one_line, print, print_json};
 
 #[derive(Args)]
@@ -37,7 +37,7 @@ impl List {
     pub(crate) async fn perform(self) -> Result<(), Error> {
         let mut query = Query::new().limit(self.limit.saturating_add(1));
         (query.status, query.session, query.search) = (self.status, self.session, self.search);
-        let runs = self.journal.open()?.runs(&query).await?;
+        let runs = self.journal.open().await?.runs(&query).await?;
         let shown = &runs[..runs.len().min(self.limit)];
         if self.json {
             shown.iter().try_for_each(print_json)?;
@@ -85,7 +85,7 @@ pub(crate) struct Export {
 
 impl Export {
     pub(crate) async fn perform(self) -> Result<(), Error> {
-        let recording = stored(&self.journal.open()?, &self.run).await?;
+        let recording = stored(&self.journal.open().await?, &self.run).await?;
         match self.output {
             Some(path) => recording.save(path),
             None => print(&recording.to_json()),
@@ -107,7 +107,7 @@ pub(crate) struct Delete {
 
 impl Delete {
     pub(crate) async fn perform(mut self) -> Result<(), Error> {
-        let journal = self.journal.open()?;
+        let journal = self.journal.open().await?;
         if let Some(name) = self.session {
             self.runs
                 .extend(journal.runs(&Query::new().session(name)).await?.iter().map(|run| run.id));
@@ -130,7 +130,10 @@ pub(crate) struct Prune {
 
 impl Prune {
     pub(crate) async fn perform(self) -> Result<(), Error> {
-        print(&format!("Deleted {} run(s).", self.journal.open()?.prune(self.older_than).await?))
+        print(&format!(
+            "Deleted {} run(s).",
+            self.journal.open().await?.prune(self.older_than).await?
+        ))
     }
 }
 

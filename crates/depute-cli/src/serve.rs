@@ -4,8 +4,9 @@ use clap::Args;
 use depute::Error;
 use depute_server::Server;
 
-use crate::follow::warm_up;
-use crate::options::{JournalOptions, RecordedTeam, TeamOptions};
+use crate::cluster::ClusterOptions;
+use crate::journal::JournalOptions;
+use crate::options::{RecordedTeam, TeamOptions};
 use crate::terminal::note;
 use crate::{mistake, signals};
 
@@ -38,15 +39,18 @@ impl Address {
 }
 
 #[derive(Args)]
+#[command(mut_arg("temporal", |it| it.conflicts_with("model")))]
 pub(crate) struct Serve {
     #[command(flatten)]
     team: TeamOptions,
     #[command(flatten)]
     address: Address,
+    #[command(flatten)]
+    cluster: ClusterOptions,
     /// Let web pages of this origin call the server
     #[arg(long, value_name = "ORIGIN")]
     allow_origin: Vec<String>,
-    /// Offer Chat Completions alone, for callers who must not see runs or approve calls
+    /// Offer only the lead by Chat Completions, for callers who must not see runs or approve calls
     #[arg(long)]
     chat_only: bool,
     /// The most runs in flight [default: 2048]
@@ -57,8 +61,13 @@ pub(crate) struct Serve {
 impl Serve {
     pub(crate) async fn perform(self) -> Result<(), Error> {
         let lead = self.team.open()?.build()?;
-        let mut server = Server::new(&lead, &self.address.journal.create()?);
-        warm_up(&lead).await?;
+        let mut server = Server::new(&lead, &self.address.journal.create().await?);
+        server = self
+            .cluster
+            .prepare(&lead, &self.address.journal)
+            .await?
+            .iter()
+            .fold(server, Server::on);
         server = self.allow_origin.iter().map(String::as_str).fold(server, Server::allow_origin);
         server = self.max_runs.into_iter().fold(server, Server::max_runs);
         if self.chat_only {
@@ -82,7 +91,7 @@ pub(crate) struct View {
 
 impl View {
     pub(crate) async fn perform(self) -> Result<(), Error> {
-        let journal = self.address.journal.open()?;
+        let journal = self.address.journal.open().await?;
         let server = Server::viewer(&journal, move |run| self.team.open(run)?.build());
         self.address.serve(server, |url| format!("The viewer is at {url}")).await
     }
@@ -99,7 +108,7 @@ pub(crate) struct Mcp {
 impl Mcp {
     /// No model is loaded yet, since a client gives a server little time to greet it.
     pub(crate) async fn perform(self) -> Result<(), Error> {
-        let server = Server::new(&self.team.open()?.build()?, &self.journal.create()?);
+        let server = Server::new(&self.team.open()?.build()?, &self.journal.create().await?);
         server.serve_mcp_until(signals::any()?).await
     }
 }

@@ -5,7 +5,7 @@ use console::truncate_str;
 use depute::serde::Serialize;
 use depute::{Action, Error, Journal, Query, Reason, RunInfo, Stage, Status, Step, Task, Usage};
 
-use crate::options::JournalOptions;
+use crate::journal::JournalOptions;
 use crate::terminal::{dollars, harmless, local_time, one_line, print, print_json};
 
 /// How much of a text is shown without `--full`.
@@ -40,8 +40,14 @@ impl Show {
         let recording = self.journal.recording(&self.run).await?;
         let (mut info, task) = (recording.info().clone(), recording.tree());
         if info.status == Status::Interrupted && !std::path::Path::new(&self.run).is_file() {
-            info =
-                self.journal.open()?.runs(&Query::new().run(info.id)).await?.pop().unwrap_or(info);
+            info = self
+                .journal
+                .open()
+                .await?
+                .runs(&Query::new().run(info.id))
+                .await?
+                .pop()
+                .unwrap_or(info);
         }
         let error = recording.failure().map(|failure| &*failure.message);
         if self.json {
@@ -80,7 +86,7 @@ impl Show {
         for Step { number, milliseconds, action, .. } in &task.steps {
             let start = format!("{:>4} {rails}│", number.map_or(String::new(), |n| n.to_string()));
             match action {
-                Action::Model { model, stage, text, is_error, usage, .. } => {
+                Action::Model { agent, model, stage, text, is_error, usage, .. } => {
                     let purpose = match stage {
                         _ if *is_error => " failed",
                         Stage::Summary => " summarises",
@@ -94,7 +100,11 @@ impl Show {
                     };
                     lines.push(format!(
                         "{start} {}{purpose} ({}){said}",
-                        one_line(model),
+                        one_line(&if *agent == task.agent {
+                            model.clone()
+                        } else {
+                            format!("{agent}: {model}")
+                        }),
                         spent(*milliseconds, *usage)
                     ));
                 }

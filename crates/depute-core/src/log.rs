@@ -150,6 +150,12 @@ pub struct Start {
     pub session: Option<Arc<str>>,
     /// Where the team came from, if from a file.
     pub source: Option<Arc<Source>>,
+    /// Further tools of the called agent, which the caller runs.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tools: Vec<Offer>,
+    /// Request parameters that go over the called agent's.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub parameters: Vec<(String, Value)>,
 }
 
 impl Start {

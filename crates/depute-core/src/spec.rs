@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use crate::log::{Listing, Program};
+use crate::log::{Listing, Offer, Program};
 use crate::{Schema, Stage, suggest};
 
 /// A tool as the model and the machine see it.
@@ -29,6 +29,13 @@ pub struct ToolSpec {
     pub command: Option<Arc<Program>>,
     /// Where it is from, if from an MCP server.
     pub listing: Option<Arc<Listing>>,
+}
+
+impl From<&ToolSpec> for Offer {
+    fn from(tool: &ToolSpec) -> Self {
+        let ToolSpec { name, description, parameters, listing, .. } = tool.clone();
+        Self { name, description, parameters, listing }
+    }
 }
 
 /// The nearest name that every provider accepts. A long one keeps both its ends.

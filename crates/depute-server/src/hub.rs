@@ -1,6 +1,7 @@
 //! The runs in flight. Each is a task of its own, which no client can hold up for long.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
@@ -8,7 +9,9 @@ use axum::body::{Bytes, HttpBody, to_bytes};
 use axum::extract::{FromRequest, Request, State};
 use axum::http::StatusCode;
 use axum::http::request::Parts;
-use depute::{Agent, Error, Event, Events, Journal, Recording, Relay, Run, RunId};
+use depute::{
+    Agent, Error, ErrorKind, Event, Events, Failure, Journal, Recording, Run, RunId, Workers,
+};
 use depute_core::suggest;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
@@ -21,7 +24,7 @@ use crate::{MAX_BODY_BYTES, Preparation, Server, mistake};
 /// Under the 10 seconds after which Docker kills.
 const GRACE: Duration = Duration::from_secs(8);
 /// How long a client may take to send a body, or leave its events unread.
-const PATIENCE: Duration = Duration::from_secs(60);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(60);
 pub(crate) const QUEUED_EVENTS: usize = 64;
 
 pub(crate) type Shared = State<Arc<Hub>>;
@@ -34,14 +37,14 @@ pub(crate) enum Team {
 
 pub(crate) struct Hub {
     pub(crate) journal: Arc<dyn Journal>,
-    pub(crate) relay: Relay,
+    workers: Option<Arc<dyn Workers>>,
     /// The lead first.
     pub(crate) agents: Vec<Agent>,
     team: Team,
     prepare: Box<Preparation>,
     runs: Arc<Semaphore>,
     followers: Arc<Semaphore>,
-    cancels: Mutex<HashMap<RunId, CancellationToken>>,
+    cancels: Mutex<HashMap<RunId, Vec<CancellationToken>>>,
     tasks: TaskTracker,
     stopping: CancellationToken,
     stopped: CancellationToken,
@@ -51,6 +54,12 @@ pub(crate) struct Hub {
 pub(crate) struct Ticket {
     slot: OwnedSemaphorePermit,
     request: Parts,
+}
+
+impl Ticket {
+    pub(crate) fn into_request(self) -> Parts {
+        self.request
+    }
 }
 
 /// A run that has started. Dropping this cancels it.
@@ -70,22 +79,24 @@ impl Launched {
 
 impl Hub {
     pub(crate) fn new(server: Server) -> Result<Arc<Self>, Error> {
-        let Server { team, journal, prepare, max_runs, .. } = server;
+        let Server { team, journal, workers, prepare, max_runs, is_chat_only, .. } = server;
         if max_runs == 0 {
             return Err(mistake("the most runs in flight must be at least 1"));
         }
         let mut agents = Vec::new();
         if let Team::Given(lead) = &team {
             let others = lead.team_names().into_iter().filter(|name| *name != lead.name());
+            // An agent that is called directly has none of the lead's guardrails or approvals.
+            let others = others.filter(|_| !is_chat_only);
             agents
                 .extend([lead.clone()].into_iter().chain(others.filter_map(|n| lead.teammate(n))));
         }
         let slots = || Arc::new(Semaphore::new(max_runs.min(Semaphore::MAX_PERMITS)));
-        let (relay, cancels, tasks, stopping, stopped) = Default::default();
+        let (cancels, tasks, stopping, stopped) = Default::default();
         let (runs, followers) = (slots(), slots());
         Ok(Arc::new(Self {
             journal,
-            relay,
+            workers,
             agents,
             team,
             prepare,
@@ -163,7 +174,7 @@ impl Hub {
         run: Run,
         ticket: Ticket,
     ) -> Result<Launched, Error> {
-        let cancel = self.stopped.child_token();
+        let (cancel, run) = (self.stopped.child_token(), self.workers.iter().fold(run, Run::on));
         let run = (self.prepare)(run.journal(&self.journal), &ticket.request)
             .stop_on(self.stopping.clone().cancelled_owned())
             .cancel_on(cancel.clone().cancelled_owned());
@@ -189,14 +200,13 @@ impl Hub {
             match event {
                 Event::Started { run } => {
                     // Resuming a run that is paused or done starts nothing, and may overlap.
-                    self.cancels().insert(run, cancel.clone());
-                    started = Some((run, self.relay.feed(run)));
+                    self.cancels().entry(run).or_default().push(cancel.clone());
+                    started = Some(run);
                 }
                 // A client that has its answer must find the slot free.
                 Event::Done(_) | Event::Paused(_) | Event::Failed(_) => drop(slot.take()),
                 _ => {}
             }
-            started.iter().for_each(|(_, feed)| feed.pass(&event));
             let Some(open) = &listener else { continue };
             let is_stalled = match open.try_send(event) {
                 Ok(()) => continue,
@@ -216,17 +226,31 @@ impl Hub {
             }
         }
         let mut cancels = self.cancels();
-        if let Some((run, _)) = started.filter(|(run, _)| cancels.get(run) == Some(&cancel)) {
-            cancels.remove(&run);
+        if let Some(Entry::Occupied(mut drivers)) = started.map(|run| cancels.entry(run)) {
+            drivers.get_mut().retain(|other| *other != cancel);
+            if drivers.get().is_empty() {
+                drivers.remove();
+            }
         }
     }
 
-    /// Whether this server was driving it.
-    pub(crate) fn cancel(&self, run: RunId) -> bool {
-        self.cancels().get(&run).map(CancellationToken::cancel).is_some()
+    /// Whether this server, or its workers, had it.
+    pub(crate) async fn cancel(&self, run: RunId) -> Result<bool, Failure> {
+        match &self.workers {
+            Some(workers) => {
+                workers
+                    .revoke(run, Failure::new(ErrorKind::Cancelled, "the run was cancelled"))
+                    .await
+            }
+            None => Ok(self
+                .cancels()
+                .get(&run)
+                .map(|all| all.iter().for_each(CancellationToken::cancel))
+                .is_some()),
+        }
     }
 
-    fn cancels(&self) -> MutexGuard<'_, HashMap<RunId, CancellationToken>> {
+    fn cancels(&self) -> MutexGuard<'_, HashMap<RunId, Vec<CancellationToken>>> {
         self.cancels.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

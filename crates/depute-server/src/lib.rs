@@ -28,7 +28,7 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use axum::routing::get;
-use depute::{Agent, Error, Failure, Journal, Recording, Run};
+use depute::{Agent, Error, Failure, Journal, Recording, Run, Workers};
 pub use listen::Listening;
 
 use crate::guard::Guard;
@@ -45,6 +45,7 @@ type Preparation = dyn Fn(Run, &Parts) -> Run + Send + Sync;
 pub struct Server {
     team: Team,
     journal: Arc<dyn Journal>,
+    workers: Option<Arc<dyn Workers>>,
     prepare: Box<Preparation>,
     guard: Guard,
     max_runs: usize,
@@ -70,11 +71,17 @@ impl Server {
         Self {
             team,
             journal: Arc::new(journal.clone()),
+            workers: None,
             prepare: Box::new(|run, _| run),
             guard: Guard::default(),
             max_runs: MAX_RUNS,
             is_chat_only: false,
         }
+    }
+
+    /// Has [workers](Run::on) drive all runs. The server's journal must be theirs.
+    pub fn on(self, workers: &(impl Workers + Clone)) -> Self {
+        Self { workers: Some(Arc::new(workers.clone())), ..self }
     }
 
     /// Requires this bearer token. Its holder can read every run and approve any call.
@@ -95,7 +102,7 @@ impl Server {
         self
     }
 
-    /// Offers Chat Completions alone, for callers who must not see runs or approve calls.
+    /// Offers only the lead, and only by Chat Completions, for callers who must not see runs or approve calls.
     pub fn chat_only(self) -> Self {
         Self { is_chat_only: true, ..self }
     }
@@ -170,7 +177,10 @@ async fn health(hub: hub::Shared) -> Result<axum::Json<serde_json::Value>, Probl
 
 /// What a caller that cannot approve is told. The call's arguments are not for it to see.
 fn notice_of_pause(run: depute::RunId) -> String {
-    format!("This is not done yet: it waits for a person's approval, as run {run}.")
+    format!(
+        "This is not done yet: it waits for a person's approval, as run {run}. \
+         A reply here cannot approve it, and it must not be asked for again."
+    )
 }
 
 fn mistake(message: impl Into<String>) -> Error {

@@ -5,11 +5,15 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::http::StatusCode;
-use axum::serve::ListenerExt;
+use axum::serve::Listener;
 use depute::Error;
+use hyper::server::conn::http1;
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::server::graceful::GracefulShutdown;
+use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpSocket, ToSocketAddrs, lookup_host};
-use tokio_util::sync::CancellationToken;
 
+use crate::hub::PATIENCE;
 use crate::problem::Problem;
 use crate::{Server, Stopper, mistake};
 
@@ -36,7 +40,12 @@ impl Server {
             return Err(mistake(format!("other machines can reach {}; {fix}", address.ip())));
         }
         let (router, stopper) = self.routes()?;
-        let nothing = async || Problem::new(StatusCode::NOT_FOUND, "there is nothing at this path");
+        let nothing = async || {
+            Problem::new(
+                StatusCode::NOT_FOUND,
+                "there is nothing at this path; OpenAI clients need /v1/chat/completions",
+            )
+        };
         let (listener, address) = listen(address).map_err(|error| {
             mistake(format!("cannot listen on {address}: {error}; choose another port"))
         })?;
@@ -73,19 +82,25 @@ impl Listening {
 
     /// Serves until `signal` completes, and then stops as [`Stopper::stop`] does.
     pub async fn serve_until(self, signal: impl Future<Output = ()>) -> Result<(), Error> {
-        let closing = CancellationToken::new();
-        let listener = self.listener.tap_io(|socket| _ = socket.set_nodelay(true));
-        let serving = axum::serve(listener, self.router)
-            .with_graceful_shutdown(closing.clone().cancelled_owned());
-        let stopping = async {
-            signal.await;
-            self.stopper.stop().await;
-            closing.cancel();
-            tokio::time::sleep(FAREWELL).await;
+        let (connections, mut http) = (GracefulShutdown::new(), http1::Builder::new());
+        // `axum::serve` would keep a connection that sends nothing for ever.
+        http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
+        let mut listener = self.listener;
+        let accepting = async {
+            loop {
+                let (socket, _) = Listener::accept(&mut listener).await;
+                let _ = socket.set_nodelay(true);
+                let service = TowerToHyperService::new(self.router.clone());
+                tokio::spawn(
+                    connections.watch(http.serve_connection(TokioIo::new(socket), service)),
+                );
+            }
         };
         tokio::select! {
-            served = serving => served.map_err(|error| mistake(error.to_string())),
-            () = stopping => Ok(()),
+            () = accepting => {}
+            () = async { signal.await; self.stopper.stop().await } => {}
         }
+        let _ = tokio::time::timeout(FAREWELL, connections.shutdown()).await;
+        Ok(())
     }
 }

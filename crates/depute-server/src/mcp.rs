@@ -5,6 +5,8 @@ use std::sync::Arc;
 use axum::Router;
 use axum::http::Request;
 use axum::http::request::Parts;
+use axum::middleware::{Next, from_fn_with_state};
+use axum::response::Response;
 use depute::{Agent, Error, Event, Input, Schema};
 use depute_core::spec::as_tool_name;
 use rmcp::model::{
@@ -18,7 +20,7 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
 
-use crate::hub::Hub;
+use crate::hub::{Hub, Order};
 use crate::{MAX_BODY_BYTES, mistake, notice_of_pause};
 
 #[derive(Clone)]
@@ -39,7 +41,12 @@ pub(crate) fn routes(hub: &Arc<Hub>) -> Router<Arc<Hub>> {
         .disable_allowed_hosts();
     let sessions = Arc::new(NeverSessionManager::default());
     let service = StreamableHttpService::new(move || Ok(offer.clone()), sessions, config);
-    Router::new().route_service("/mcp", service)
+    Router::new().route_service("/mcp", service).route_layer(from_fn_with_state(hub.clone(), admit))
+}
+
+/// The service would read any number of bodies at once, for any length of time.
+async fn admit(Order(ticket, body): Order, next: Next) -> Response {
+    next.run(Request::from_parts(ticket.into_request(), body.into())).await
 }
 
 pub(crate) async fn serve_stdio(hub: &Arc<Hub>) -> Result<(), Error> {
@@ -83,7 +90,7 @@ impl Offer {
             let news = match event {
                 Event::Done(done) => return Ok(done.text),
                 Event::Paused(_) => {
-                    return Err(notice_of_pause(run.id) + " Do not ask for it again.");
+                    return Err(notice_of_pause(run.id));
                 }
                 Event::Failed(error) => return Err(format!("run {} failed: {error}", run.id)),
                 Event::ModelCall { agent, .. } => format!("{agent} is thinking"),

@@ -98,8 +98,12 @@ components:
         usage: {$ref: "#/components/schemas/Usage"}
     WholeRun:
       allOf: [{$ref: "#/components/schemas/Run"}]
-      required: [text, error, waiting, forked_from, task]
+      required: [input, text, error, waiting, forked_from, task]
       properties:
+        input:
+          type: array
+          description: The conversation that it began with.
+          items: {type: object, properties: {role: {type: string}, text: {type: string}, attachments: {type: integer}}}
         text: *maybe_text
         error: *maybe_text
         waiting: {type: array, items: {$ref: "#/components/schemas/Waiting"}}
@@ -126,7 +130,7 @@ components:
         steps: {type: array, items: {$ref: "#/components/schemas/Step"}}
     Step:
       type: object
-      description: A model call has the fields from `model` to `briefing`, and a tool call those from `id` on.
+      description: A model call has the fields from `agent` to `briefing`, and a tool call those from `id` on.
       required: [number, began, milliseconds, type, is_error]
       properties:
         number: {type: [integer, "null"], description: Null until it has ended.}
@@ -134,6 +138,7 @@ components:
         milliseconds: {type: integer}
         type: {enum: [model, call]}
         is_error: {type: boolean}
+        agent: {type: string}
         model: {type: string}
         stage: {type: string}
         text: {type: string}
@@ -203,7 +208,7 @@ paths:
       operationId: showRun
       summary: Show a run, with its answer, its waiting calls and its tree
       parameters:
-        - {name: brief, in: query, description: Shortens the texts of steps that have ended., schema: {type: boolean}}
+        - {name: brief, in: query, description: Shortens the input and the steps that have ended., schema: {type: boolean}}
       responses:
         "200":
           description: The run.
@@ -234,7 +239,7 @@ paths:
           description: An event's id, or `latest` to skip what has happened. The default is the start.
           schema:
             type: string
-            pattern: "^(latest|[0-9]{1,18}(-[0-9]{1,9}\\.[0-9]{1,18}\\.[0-9]{1,18}\\.[0-9a-f]{1,16})*)$"
+            pattern: "^(latest|[0-9]{1,18}i?(-[0-9]{1,9}\\.[0-9]{1,18}\\.[0-9]{1,18}\\.[0-9a-f]{1,16})*)$"
       responses:
         "200": {description: The events., content: {text/event-stream: {}}}
         "204": {description: "The run has stopped, and there are no more."}
@@ -251,7 +256,7 @@ paths:
     parameters: *of_run
     post:
       operationId: cancelRun
-      summary: Cancel a run that this server is driving
+      summary: Cancel a run that this server or its workers are driving
       description: It fails with the kind `cancelled`, and can be resumed. A tool under way is then in doubt.
       responses: *accepted
   /v1/runs/{run}/fork:

@@ -98,6 +98,10 @@ impl Deps {
         self.0.as_ref()?.iter().find(|value| (***value).type_id() == id)
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_none()
+    }
+
     pub(crate) fn meet(&self, need: &Need) -> bool {
         self.find(need.id).is_some()
     }

@@ -144,6 +144,11 @@ impl AgentPath {
         Self::new(parent.map(|call| Self::of(machine, call.frame)).as_ref(), agent, frame)
     }
 
+    #[cfg(feature = "postgres")]
+    pub(crate) fn given(path: &str, frame: FrameId) -> Self {
+        Self { path: path.into(), frame }
+    }
+
     /// The agent's own name.
     pub fn name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()

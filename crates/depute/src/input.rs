@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::{Content, Error, Message};
+use crate::log::Offer;
+use crate::{Content, Error, Message, Tool};
 
 /// A prompt, a list of messages, or a task with context. Strings and lists convert to it.
 #[derive(Clone, Debug, Default)]
@@ -10,6 +11,8 @@ pub struct Input {
     pub(crate) messages: Vec<Message>,
     pub(crate) instructions: Option<String>,
     pub(crate) context: Option<String>,
+    pub(crate) tools: Vec<Offer>,
+    pub(crate) parameters: Vec<(String, Value)>,
 }
 
 impl Input {
@@ -25,7 +28,22 @@ impl Input {
         let list =
             messages.as_array().ok_or_else(|| Error::setup("expected a list of messages"))?;
         let (instructions, messages) = depute_core::wire::import(list).map_err(Error::setup)?;
-        Ok(Self { messages, instructions, context: None })
+        Ok(Self { messages, instructions, ..Self::default() })
+    }
+
+    /// Offers the agent a tool that the caller runs, given as for [`Tool::from_definition`]. The
+    /// log keeps it, so it holds wherever the run goes on.
+    #[must_use]
+    pub fn caller_tool(mut self, definition: &Value) -> Self {
+        self.tools.push(Tool::from_definition(definition).spec().into());
+        self
+    }
+
+    /// A [request parameter](crate::Settings::parameter) for the agent, which the log keeps too.
+    #[must_use]
+    pub fn parameter(mut self, name: &str, value: impl Into<Value>) -> Self {
+        self.parameters.push((name.into(), value.into()));
+        self
     }
 }
 

@@ -27,6 +27,8 @@
 //! ```
 
 mod agent;
+#[cfg(any(feature = "mcp", feature = "postgres"))]
+mod background;
 mod context;
 #[cfg(feature = "files")]
 mod dotenv;
@@ -69,19 +71,21 @@ pub use depute_macros::{tool, tools};
 pub use dotenv::read_dotenv;
 pub use error::Error;
 pub use event::{AgentPath, Call, Event};
-pub use follow::{Cursor, Feed, Follower, Relay};
+pub use follow::{Cursor, Follower, Relay};
 pub use futures_util::StreamExt;
 pub use hook::{Hook, Verdict};
 pub use input::Input;
 #[cfg(feature = "sqlite")]
 pub use journal::SqliteJournal;
 pub use journal::{Change, Journal, MemoryJournal, Query, RunInfo, Status};
+#[cfg(feature = "postgres")]
+pub use journal::{Claim, PostgresJournal};
 #[cfg(feature = "mcp")]
 pub use mcp::McpServer;
 pub use model::{Live, Model, Price, Provider};
 pub use outcome::{Done, Outcome, Paused, Waiting};
 pub use recording::{Action, Fork, Recording, Step, Task};
-pub use run::{Events, Run};
+pub use run::{Events, Run, Workers};
 pub use serde_json::json;
 pub use session::{Session, StoredSession};
 pub use settings::{Closing, Settings};

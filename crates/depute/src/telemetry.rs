@@ -1,6 +1,7 @@
 //! Sending spans to an OpenTelemetry collector, as the standard variables say.
 
-use std::sync::Mutex;
+use std::io::Write;
+use std::sync::{Mutex, Once};
 use std::time::Duration;
 
 use opentelemetry::trace::TracerProvider;
@@ -8,7 +9,7 @@ use opentelemetry::{Context, SpanId, TraceId};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{
-    BatchSpanProcessor, IdGenerator, SdkTracerProvider, Span, SpanData, SpanProcessor,
+    BatchSpanProcessor, IdGenerator, SdkTracerProvider, Span, SpanData, SpanExporter, SpanProcessor,
 };
 use tracing::Level;
 use tracing_subscriber::Layer;
@@ -37,7 +38,7 @@ impl Telemetry {
         }
         let refused = |why: &str| Error::setup(format!("no spans are exported: {why}"));
         if otlp("PROTOCOL").is_some_and(|protocol| protocol != "http/protobuf") {
-            return Err(refused("set OTEL_EXPORTER_OTLP_TRACES_PROTOCOL to http/protobuf"));
+            return Err(refused("the OTLP protocol must be http/protobuf"));
         }
         let is_url = |url: &str| url.starts_with("http://") || url.starts_with("https://");
         if otlp("ENDPOINT").is_some_and(|url| !is_url(&url)) {
@@ -86,9 +87,27 @@ fn otlp(name: &str) -> Option<String> {
 
 fn batcher(resource: &Resource) -> Result<BatchSpanProcessor, String> {
     let exporter = opentelemetry_otlp::SpanExporter::builder().with_http().build();
-    let mut batcher = BatchSpanProcessor::builder(exporter.map_err(|e| e.to_string())?).build();
+    let exporter = Candid(exporter.map_err(|error| error.to_string())?, Once::new());
+    let mut batcher = BatchSpanProcessor::builder(exporter).build();
     batcher.set_resource(resource);
     Ok(batcher)
+}
+
+/// Says once that spans are being lost, which the SDK keeps to itself.
+#[derive(Debug)]
+struct Candid(opentelemetry_otlp::SpanExporter, Once);
+
+impl SpanExporter for Candid {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        // The error is left out, since it may quote a URL with a key.
+        let notice = "spans could not be exported; check the OTLP endpoint, which gets /v1/traces added, and its headers";
+        let warn = || _ = writeln!(std::io::stderr(), "{notice}");
+        self.0.export(batch).await.inspect_err(|_| self.1.call_once(warn))
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.0.set_resource(resource);
+    }
 }
 
 /// A batcher for each process, since its thread does not come with a fork.

@@ -1,6 +1,7 @@
 """Teams of LLM agents that run as one log, on a Rust engine."""
 
 from ._agent import Agent, OrchestratorAgent
+from ._cluster import Cluster, Worker
 from ._errors import (
     Blocked,
     Conflict,
@@ -15,7 +16,15 @@ from ._errors import (
     SetupError,
 )
 from ._hooks import Hook, Refuse, Retry
-from ._journal import Journal, MemoryJournal, Recording, RunInfo, SqliteJournal, StoredSession
+from ._journal import (
+    Journal,
+    MemoryJournal,
+    PostgresJournal,
+    Recording,
+    RunInfo,
+    SqliteJournal,
+    StoredSession,
+)
 from ._mcp import McpServer
 from ._model import Model
 from ._run import Run
@@ -43,6 +52,7 @@ __all__ = [
     "Blocked",
     "Budget",
     "Change",
+    "Cluster",
     "Conflict",
     "Context",
     "CustomJournal",
@@ -62,6 +72,7 @@ __all__ = [
     "OrchestratorAgent",
     "Outcome",
     "Paused",
+    "PostgresJournal",
     "ProviderError",
     "ProviderResponse",
     "Recording",
@@ -82,6 +93,7 @@ __all__ = [
     "ToolResult",
     "Usage",
     "Waiting",
+    "Worker",
     "serve_mcp",
     "shell",
     "tool",

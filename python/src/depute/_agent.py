@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Union, overload
 from . import _encoding, _native
 from ._errors import SetupError
 from ._hooks import Attached, Observer
-from ._journal import Recording, StoredSession, as_journal, as_recording
+from ._journal import Recording, StoredSession, as_journal, as_recording, is_url
 from ._member import INHERITED, Link, Member, Team, needing_deps
 from ._model import NO_SETTINGS, Layer, Model, as_model, load_dotenv
 from ._options import AgentOptions, RunOptions, checked, take_layer
@@ -275,9 +275,10 @@ class Agent(Member, Generic[T]):
         **options: Unpack[RunOptions],
     ) -> Run[T]:
         """Prepare to continue a run from its `journal`. Give `deps`, hooks and overrides again."""
-        if options.get("journal") is None and not isinstance(options.get("session"), StoredSession):
+        is_stored = options.get("on") or isinstance(options.get("session"), StoredSession)
+        if options.get("journal") is None and not is_stored:
             raise SetupError("give the `journal` that the run was started with")
-        path = options.get("journal")
+        path = None if is_url(options.get("journal")) else options.get("journal")
         if isinstance(path, (str, os.PathLike)) and not os.path.exists(os.path.expanduser(path)):
             raise SetupError(f"there is no journal at {os.path.abspath(path)}")
         return self._prepare({"run": run_id, **answers(approve, deny, results)}, options, [])
@@ -322,7 +323,9 @@ class Agent(Member, Generic[T]):
         team, rest = self._team(), checked(options, RunOptions)
         if "context" in rest and not self._loaded and self._spec.get("context", "none") == "none":
             raise SetupError('this agent takes no context; make it with context="optional"')
-        if recording is None or "fork" in spec:
+        if cluster := rest.pop("on", None):
+            rest.setdefault("journal", cluster.journal)
+        elif recording is None or "fork" in spec:
             team.check_deps(rest.get("deps"))
         if "model" in rest:
             rest["settings"] = {**rest.get("settings", {}), "model": rest.pop("model")}
@@ -365,6 +368,7 @@ class Agent(Member, Generic[T]):
             else session and session._native,
             None if journal is None else journal._native(),
             None if recording is None else recording._native,
+            cluster and cluster._native,
         )
         return Run(team.native, {**spec, **rest}, attachments, setting)
 

@@ -88,14 +88,20 @@ class Flight:
             return self._abort(letter, error)
         if work.is_async:
             self._schedule(letter, work, work.start)
-        elif work.may_block and self._uses_threads:
+        elif self._needs_thread(work):
             # A pool would cap a crowd, and would hold up the interpreter's exit.
             arguments = (self._perform, letter, work)
-            threading.Thread(
-                target=contextvars.copy_context().run, args=arguments, daemon=True
-            ).start()
+            try:
+                threading.Thread(
+                    target=contextvars.copy_context().run, args=arguments, daemon=True
+                ).start()
+            except RuntimeError as error:
+                self._fail(letter, work, error)
         else:
             self._perform(letter, work)
+
+    def _needs_thread(self, work: Work) -> bool:
+        return work.may_block and self._uses_threads
 
     def __enter__(self) -> None:
         pass
@@ -133,14 +139,18 @@ class Flight:
     ) -> Task:
         task: Task
         if self._loop and threading.get_ident() == self._thread:
-            task = self._loop.create_task(self._conclude(question, work, start))
+            self.tasks[question.id] = task = self._loop.create_task(
+                self._conclude(question, work, start)
+            )
         else:
             import asyncio
 
             with self._lock:
                 loop = self._loop = self._loop or self._start_helper()
             task = asyncio.run_coroutine_threadsafe(self._conclude(question, work, start), loop)
-        self.tasks[question.id] = task
+            self.tasks[question.id] = task
+            # It may have ended on the other thread before it was noted.
+            task.add_done_callback(lambda _: self.tasks.pop(question.id, None))
         return task
 
     async def _conclude(

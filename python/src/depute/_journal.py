@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import functools
 import json
 import os
 import weakref
@@ -157,6 +158,20 @@ class SqliteJournal(Journal):
         self._opened.close()
 
 
+class PostgresJournal(Journal):
+    """A journal at a `postgres://` URL, which processes on many machines can share."""
+
+    def __init__(self, url: str) -> None:
+        require(_native.Journal, "postgres")
+        self._opened = _native.Journal.connect(url)
+
+
+def require(native: type, feature: str) -> None:
+    if not hasattr(native, "connect"):
+        fix = f'install it with MATURIN_PEP517_ARGS="--features {feature}"'
+        raise SetupError(f"this build of the package lacks that; {fix}")
+
+
 class StoredSession:
     """One user's conversation, from `Journal.session`. A run in it is kept in that journal."""
 
@@ -184,10 +199,19 @@ _by_path: weakref.WeakValueDictionary[str, SqliteJournal] = weakref.WeakValueDic
 _pauses: list[_native.Pause | None] = []
 
 
+_at_url = functools.cache(PostgresJournal)
+
+
+def is_url(journal: object) -> bool:
+    return isinstance(journal, str) and journal.startswith(("postgres://", "postgresql://"))
+
+
 def as_journal(journal: Journal | Path) -> Journal:
     """Runs that name one path at one time share a connection, and so their commits."""
     if isinstance(journal, Journal):
         return journal
+    if is_url(journal):
+        return _at_url(str(journal))
     path = os.path.abspath(os.path.expanduser(journal))
     return _by_path.get(path) or _by_path.setdefault(path, SqliteJournal(journal))
 

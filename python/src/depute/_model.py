@@ -113,6 +113,9 @@ class Pieces(Handler):
         flight.helpers.add(self)
 
     def _work(self, question: Any, flight: Flight) -> Work:
+        if question == "abandon":
+            flight.helpers.discard(self)
+
         async def await_piece(pieces: AsyncIterator[Any]) -> object:
             async for piece in pieces:
                 return piece
@@ -120,7 +123,6 @@ class Pieces(Handler):
 
         def finish(piece: object) -> Json:
             if piece is self:
-                flight.helpers.discard(self)
                 return _encoding.reply("")
             return {**_encoding.reply("" if piece is None else piece), "more": self.number}
 

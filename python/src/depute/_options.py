@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, TypedDict
 
 from . import _native
+from ._cluster import Cluster
 from ._errors import SetupError
 from ._hooks import Hook
 from ._journal import Journal, StoredSession
@@ -26,6 +27,7 @@ KINDS: dict[str, tuple[type, ...]] = {
     "session": (Session, StoredSession, str),
     "journal": (Journal, str, os.PathLike),
     "budget": (Budget,),
+    "on": (Cluster,),
 }
 
 
@@ -80,6 +82,8 @@ class RunOptions(Overrides, total=False):
     """A conversation, or the name of one in the `journal`."""
     journal: Journal | Path
     """Where the log is kept: a journal, or the path of an SQLite one."""
+    on: Cluster
+    """Has its workers drive the run, in its journal."""
     budget: Budget
     context: str
     mode: Literal["auto", "disable", "agent-only", "tool-only"]

@@ -21,7 +21,7 @@ from ._values import Budget, Json, Result, T, ToolCall, Usage, Waiting
 
 Form = Optional[Literal["whole", "short"]]
 """Every event of every agent, or four kinds of event of the agent that was called."""
-NO_ATTACHMENTS: _native.Attachments = ([None] * 4, (), None, None, None)
+NO_ATTACHMENTS: _native.Attachments = ([None] * 4, (), None, None, None, None)
 
 
 @dataclass
@@ -197,8 +197,8 @@ class Run(Generic[T]):
         if self._is_used:
             raise SetupError("this run has been started already; prepare another")
         self._is_used = True
-        layer, hooks, session, journal, recording = self._attachments
-        attachments = (layer, hooks, own_session or session, journal, recording)
+        given = self._attachments
+        attachments = (*given[:2], own_session, *given[3:]) if own_session else given
         spec, way = _encoding.encode(self._spec), "cancelled" if self._is_cancelled else form
         flight.job = self._job = _native.start(self._origin, spec, attachments, mailbox, job, way)
         if self._is_cancelled:

@@ -215,7 +215,7 @@ class StagedAgent(Member):
         return Run(
             team.native,
             spec,
-            (layer.natives, (), self._memory._native if self._memory else None, None, None),
+            (layer.natives, (), self._memory._native if self._memory else None, None, None, None),
             setting,
         )
 

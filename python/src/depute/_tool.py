@@ -183,6 +183,7 @@ def make_tool(
     """A tool from a function or another tool. What is given here goes over what that has."""
     if not callable(source):
         fix = "; list an agent in `delegates`" if hasattr(source, "list_tools") else ""
+        fix = "; list a server in `mcp`" if hasattr(source, "recorded_tools") else fix
         raise SetupError(f"{source!r} is neither a function nor a Tool{fix}")
     if isinstance(source, ServedTool):
         if name or description or schema or options:

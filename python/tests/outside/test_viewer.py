@@ -66,6 +66,19 @@ def test_a_run_streams_waits_for_a_nested_approval_and_answers(page, serve, serv
     assert payments() == [500]
 
 
+def test_a_double_click_approves_one_call(page, serve):
+    served = serve()
+    for prompt in ("Pay 501", "Pay 502"):
+        served.ending(served.post("/v1/runs", prompt=prompt))
+    page.goto(f"{served.url}/#/inbox")
+    place = page.get_by_role("button", name="Approve").first.bounding_box()
+    for _ in range(3):
+        page.mouse.click(place["x"] + 5, place["y"] + 5)
+        expect(page.get_by_role("link", name="Inbox 1")).to_be_visible()
+    expect(page.get_by_role("status")).to_have_text("Approved")
+    assert len(served.get("/v1/runs?status=paused")["runs"]) == 1
+
+
 def test_markup_stays_text_everywhere(page, serve):
     def echo(text: str, account: int) -> str:
         return text

@@ -325,6 +325,7 @@ impl Machine {
                 Status::Held(Reason::Approval) | Status::Approved(Reason::Approval) => {
                     wording::never_ran()
                 }
+                Status::Delegated(_) if self.stop == Some(Stop::Paused) => wording::still_waiting(),
                 _ => wording::interrupted(),
             })));
         }

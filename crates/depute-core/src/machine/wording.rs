@@ -66,6 +66,12 @@ pub(super) fn never_ran() -> ToolResult {
     ToolResult::error("the run stopped before this call was run")
 }
 
+pub(super) fn still_waiting() -> ToolResult {
+    ToolResult::error(
+        "this is not finished: it waits for a person's answer; do not ask for it again",
+    )
+}
+
 pub(super) fn interrupted() -> ToolResult {
     ToolResult::error("the run stopped during this call, which may or may not have taken effect")
 }

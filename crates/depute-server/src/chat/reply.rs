@@ -34,17 +34,22 @@ struct Ending {
     calls: Vec<Value>,
     reason: &'static str,
     usage: Usage,
-    status: &'static str,
+    /// The field `depute`.
+    ours: Value,
 }
 
 impl Ending {
     /// None if the event is not the last.
     fn of(event: Event) -> Option<Result<Self, Problem>> {
         let plain =
-            |text, reason, usage, status| Self { text, calls: Vec::new(), reason, usage, status };
+            |text, reason, usage, ours| Self { text, calls: Vec::new(), reason, usage, ours };
         Some(Ok(match event {
-            Event::Done(done) => plain(done.text, "stop", done.usage, "done"),
+            Event::Done(done) => {
+                let ours = json!({"run": done.id, "status": "done", "agent": done.agent});
+                plain(done.text, "stop", done.usage, ours)
+            }
             Event::Paused(paused) => {
+                let ours = json!({"run": paused.id, "status": "paused"});
                 let handed_back =
                     paused.waiting.iter().filter(|call| call.reason == Reason::Caller);
                 let calls = Vec::from_iter(handed_back.map(|call| {
@@ -52,11 +57,9 @@ impl Ending {
                     json!({"id": call.id, "type": "function", "function": function})
                 }));
                 match calls.is_empty() {
-                    true => {
-                        plain(crate::notice_of_pause(paused.id), "stop", paused.usage, "paused")
-                    }
+                    true => plain(crate::notice_of_pause(paused.id), "stop", paused.usage, ours),
                     false => {
-                        Self { calls, ..plain(String::new(), "tool_calls", paused.usage, "paused") }
+                        Self { calls, ..plain(String::new(), "tool_calls", paused.usage, ours) }
                     }
                 }
             }
@@ -66,7 +69,12 @@ impl Ending {
                     ErrorKind::Filtered => "content_filter",
                     _ => return Some(Err(error.into())),
                 };
-                plain(error.partial_text().into(), reason, error.usage(), "failed")
+                plain(
+                    error.partial_text().into(),
+                    reason,
+                    error.usage(),
+                    json!({"run": error.run_id(), "status": "failed"}),
+                )
             }
             _ => return None,
         }))
@@ -98,7 +106,7 @@ impl Form {
     }
 
     pub(super) async fn whole(self, mut run: Launched) -> Result<Response, Problem> {
-        let Ending { text, calls, reason, usage, status } = loop {
+        let Ending { text, calls, reason, usage, ours } = loop {
             if let Some(ending) = Ending::of(run.events.recv().await.ok_or_else(|| lost(run.id))?) {
                 break ending?;
             }
@@ -112,7 +120,7 @@ impl Form {
         body["choices"] =
             json!([{"index": 0, "message": message, "logprobs": null, "finish_reason": reason}]);
         body["usage"] = self.usage(usage);
-        body["depute"] = json!({"run": run.id, "status": status});
+        body["depute"] = ours;
         Ok(Json(body).into_response())
     }
 
@@ -206,13 +214,13 @@ impl Chunks {
 
     fn end(
         &mut self,
-        Ending { text, mut calls, reason, usage, status }: Ending,
+        Ending { text, mut calls, reason, usage, ours }: Ending,
     ) -> Result<(), Problem> {
         // An answer leaves out the remarks that were streamed ahead of it.
         if !self.reply.trim_end().ends_with(text.trim_end()) {
             self.reply = text;
         }
-        if status == "failed" {
+        if ours["status"] == "failed" {
             self.flush().unwrap_or_default()
         } else {
             self.close_reply()?
@@ -221,7 +229,7 @@ impl Chunks {
             calls.iter_mut().enumerate().for_each(|(index, call)| call["index"] = index.into());
             self.delta(&json!({"tool_calls": calls}), None);
         }
-        self.delta(&json!({}), Some((reason, status)));
+        self.delta(&json!({}), Some((reason, &ours)));
         if self.form.streams_usage {
             let usage = self.form.usage(usage);
             self.out += &format!("{}\"choices\":[],\"usage\":{usage}}}\n\n", self.head);
@@ -231,10 +239,9 @@ impl Chunks {
         Ok(())
     }
 
-    fn delta(&mut self, delta: &Value, ending: Option<(&str, &str)>) {
-        let (reason, run) = (json!(ending.map(|(reason, _)| reason)), self.run.id);
-        let ours = ending
-            .map(|(_, status)| format!(",\"depute\":{}", json!({"run": run, "status": status})));
+    fn delta(&mut self, delta: &Value, ending: Option<(&str, &Value)>) {
+        let reason = json!(ending.map(|(reason, _)| reason));
+        let ours = ending.map(|(_, ours)| format!(",\"depute\":{ours}"));
         self.out += &format!(
             "{}\"choices\":[{{\"index\":0,\"delta\":{delta},\"finish_reason\":{reason}}}]{}}}\n\n",
             self.head,

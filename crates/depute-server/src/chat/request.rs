@@ -1,9 +1,8 @@
 //! From a request to a run.
 
+use axum::http::StatusCode;
 use depute::log::{Answer, Record};
-use depute::{
-    Agent, CallId, Input, Message, Reason, Recording, Run, Settings, ToolKind, ToolResult, Usage,
-};
+use depute::{Agent, CallId, Input, Message, Reason, Recording, Run, ToolKind, ToolResult, Usage};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -42,8 +41,11 @@ impl Request {
         if self.n.is_some_and(|n| n != 1) {
             return Err(Problem::bad("`n` must be 1, since a team acts as it answers"));
         }
-        let agent = self.with_tools(hub.agent(Some(&self.model))?)?;
-        let (input, output) = (Input::from_openai(&self.messages)?, self.output()?);
+        let (agent, output) = (hub.agent(Some(&self.model))?, self.output()?);
+        let input =
+            self.tools(agent)?.fold(Input::from_openai(&self.messages)?, Input::caller_tool);
+        let input =
+            self.parameters().fold(input, |input, (name, value)| input.parameter(name, value));
         let mut form = Form {
             model: self.model.clone(),
             is_streamed: self.stream == Some(true),
@@ -55,21 +57,20 @@ impl Request {
             spent_before: Usage::default(),
         };
         let results = self.last_results()?;
-        let mut run = match results.first() {
+        let run = match results.first() {
             // A new run would not know what the team has done already, and might do it again.
             Some((call, _)) => {
                 let recording = hub.recording(call.run).await?;
-                hub.team_of(&recording).await?;
+                let team = hub.team_of(&recording).await?;
                 form.spent_before = recording.info().usage;
-                answer(agent.resume(&hub.journal, call.run), &recording, results)?
+                answer(team.resume(&hub.journal, call.run), &recording, results)?
             }
             None => output.into_iter().fold(agent.run(input), Run::output_schema),
         };
-        run = self.settings().into_iter().fold(run, Run::settings);
         Ok((if form.is_streamed { run } else { run.whole_replies() }, form))
     }
 
-    fn with_tools(&self, agent: &Agent) -> Result<Agent, Problem> {
+    fn tools(&self, agent: &Agent) -> Result<impl Iterator<Item = &Value>, Problem> {
         let tools = match self.tool_choice.as_ref().map_or(Some("auto"), Value::as_str) {
             Some("auto") => self.tools.as_deref().unwrap_or_default(),
             Some("none") => &[],
@@ -86,8 +87,7 @@ impl Request {
                 agent.tools().iter().filter(|tool| tool.spec().kind == ToolKind::External);
             own.any(|tool| given["function"]["name"] == tool.name())
         };
-        let tools = Vec::from_iter(tools.iter().filter(|tool| !is_known(tool)).cloned());
-        Ok(if tools.is_empty() { agent.clone() } else { agent.with_caller_tools(&tools)? })
+        Ok(tools.iter().filter(move |tool| !is_known(tool)))
     }
 
     fn output(&self) -> Result<Option<Value>, Problem> {
@@ -100,7 +100,7 @@ impl Request {
         }
     }
 
-    fn settings(&self) -> Option<Settings> {
+    fn parameters(&self) -> impl Iterator<Item = (&str, Value)> {
         let parameters = [
             ("temperature", &self.temperature),
             ("top_p", &self.top_p),
@@ -111,20 +111,25 @@ impl Request {
             ("presence_penalty", &self.presence_penalty),
             ("frequency_penalty", &self.frequency_penalty),
         ];
-        let given = parameters.into_iter().filter_map(|(name, value)| Some((name, value.clone()?)));
-        given.fold(None, |all: Option<Settings>, (name, value)| {
-            Some(all.unwrap_or_default().parameter(name, value))
-        })
+        parameters.into_iter().filter_map(|(name, value)| Some((name, value.clone()?)))
     }
 
-    /// The results with which the messages end, if they answer calls that we handed back.
+    /// The results for the last reply's calls, if we handed those back.
     fn last_results(&self) -> Result<Vec<(CallId, ToolResult)>, Problem> {
         let messages = self.messages.as_array().map_or(&[][..], Vec::as_slice);
-        let asked = messages.iter().rposition(|message| message["role"] != "tool").unwrap_or(0);
+        let asked =
+            messages.iter().rposition(|message| message["role"] == "assistant").unwrap_or(0);
         let round = depute_core::wire::import(&messages[asked..]).map_err(Problem::bad)?.1;
-        let [calls, Message::Results(results)] = &round[..] else { return Ok(Vec::new()) };
+        let [calls, Message::Results(results), more @ ..] = &round[..] else {
+            return Ok(Vec::new());
+        };
         let ids = calls.calls().iter().map(|call| call.id.parse().ok());
         let ids = ids.collect::<Option<Vec<_>>>().unwrap_or_default();
+        if !ids.is_empty() && !more.is_empty() {
+            return Err(Problem::bad(
+                "send tool results alone, and the user's next message after the answer",
+            ));
+        }
         Ok(ids.into_iter().zip(results.iter().cloned()).collect())
     }
 }
@@ -136,6 +141,11 @@ fn answer(
     recording: &Recording,
     results: Vec<(CallId, ToolResult)>,
 ) -> Result<Run, Problem> {
+    // It may have been cancelled on purpose.
+    if let Some(failure) = recording.failure() {
+        let message = format!("the run has failed, and only the run API resumes it: {failure}");
+        return Err(Problem::new(StatusCode::CONFLICT, message).of_run(recording.info().id));
+    }
     let waiting = recording.waiting();
     results.into_iter().try_fold(run, |run, (id, result)| {
         if waiting.iter().any(|call| call.id == id && call.reason == Reason::Caller) {

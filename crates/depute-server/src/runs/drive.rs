@@ -86,7 +86,7 @@ pub(super) async fn fork(hub: Shared, id: InPath<RunId>, Order(ticket, body): Or
 
 pub(super) async fn cancel(hub: Shared, id: InPath<RunId>) -> Accepted {
     let id = *id?;
-    if hub.cancel(id) {
+    if hub.cancel(id).await? {
         return accepted(id);
     }
     let status =

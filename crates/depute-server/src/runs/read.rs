@@ -6,9 +6,10 @@ use axum::extract::{Path, Query as InQuery};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
+use depute::log::Record;
 use depute::{
-    Action, Arguments, Cursor, Follower, Journal, Query, RunId, RunInfo, Status, Step, Task,
-    Waiting,
+    Action, Arguments, Cursor, Follower, Journal, Message, Query, Recording, RunId, RunInfo,
+    Status, Step, Task, Waiting,
 };
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ use crate::problem::Problem;
 
 const PAGE: usize = 50;
 const MAX_PAGE: usize = 1000;
+const BRIEF_MESSAGES: usize = 40;
 const EXCERPT: usize = 200;
 
 type Options<T> = Result<InQuery<T>, QueryRejection>;
@@ -61,6 +63,7 @@ pub(super) struct Showing {
 struct Shown<'a> {
     #[serde(flatten)]
     info: RunInfo,
+    input: Vec<Value>,
     text: Option<&'a str>,
     error: Option<&'a str>,
     waiting: Vec<Waiting>,
@@ -89,6 +92,7 @@ pub(super) async fn run(
     }
     let shown = Shown {
         info: shown,
+        input: input(&recording, is_brief),
         text: recording.answer(),
         error: recording.failure().map(|failure| &*failure.message),
         waiting: recording.waiting(),
@@ -96,6 +100,28 @@ pub(super) async fn run(
         task,
     };
     Ok(Json(shown).into_response())
+}
+
+/// The conversation that the run began with, with a word for each image or PDF.
+fn input(recording: &Recording, is_brief: bool) -> Vec<Value> {
+    let Some(Record::Started(start)) = recording.entries().first().map(|e| &e.record) else {
+        return Vec::new();
+    };
+    let (messages, bytes) =
+        if is_brief { (BRIEF_MESSAGES, EXCERPT * 10) } else { (usize::MAX, usize::MAX) };
+    let latest = start.earlier.iter().chain(&start.messages).rev().take(messages);
+    let mut input = Vec::from_iter(latest.map(|message| {
+        let (role, text) = match message {
+            Message::User(content) => ("user", content.to_string()),
+            Message::Assistant(reply) => ("assistant", reply.text.clone()),
+            Message::Results(_) => ("tool", message.text().into()),
+            Message::Note(note) => ("user", note.to_string()),
+        };
+        let attachments = if let Message::User(content) = message { content.media().count() } else { 0 };
+        json!({"role": role, "text": text[..text.floor_char_boundary(bytes)], "attachments": attachments})
+    }));
+    input.reverse();
+    input
 }
 
 /// Only steps that have ended, since those can be fetched whole by their numbers.
@@ -162,8 +188,7 @@ pub(super) async fn events(
     let cursor = cursor.collect::<Result<Vec<_>, _>>().map_err(Problem::bad)?.pop();
     let slot = hub.follower_slot()?;
     let is_running = info(&hub, id).await?.status == Status::Running;
-    let follower =
-        Follower::new(&hub.journal, id).relay(&hub.relay).after(cursor.unwrap_or_default());
+    let follower = Follower::new(&hub.journal, id).after(cursor.unwrap_or_default());
     let events = stream::try_unfold((follower, slot), |(mut follower, slot)| async move {
         let Some((cursor, event)) = follower.next().await.map_err(axum::Error::new)? else {
             return Ok(None);

@@ -4,7 +4,7 @@
 const SHORTCUTS = {
   "r  i  c": "Runs, inbox, chat",
   "/": "Search the runs",
-  "↓  ↑  j  k": "The next or the last run or step",
+  "↓  ↑  j  k": "The next or the previous run or step",
   "←  →": "Fold or unfold an agent",
   f: "Fork from the step",
   Esc: "Leave a text field",

@@ -15,17 +15,18 @@ function activity(task) {
 function chatTurn(id, signal, changed) {
   const [said, reply, waiting, footer] = [h(".said.prose"), h(".reply.prose"), h(".stack"), h(".line.faint")];
   const complaint = h("p.error", { role: "alert" });
-  const turn = h("article.turn.stack", said, reply, waiting, complaint, footer);
+  const turn = h("article.turn.stack", said, waiting, reply, complaint, footer);
   let shown;
   const refresh = watchRun(id, signal, (run, drafts) => changed(() => {
     // An answer's draft stays until the answer itself has been fetched.
     const text = run.text ?? run.error ?? (run.status === "running" ? drafts.get(0) ?? reply.textContent : "");
     if (reply.textContent !== text) reply.textContent = text;
     if (shown === (shown = run)) return;
-    [said.textContent, turn.isBusy] = [run.prompt, run.status === "running"];
+    [said.textContent, turn.isBusy, turn.isWaiting] = [run.prompt, run.status === "running", run.status === "paused"];
+    const speaker = run.task.steps.findLast((step) => step.agent)?.agent ?? run.agent;
     reply.classList.toggle("error", run.error !== null);
     syncCards(waiting, cardsOf(run, () => (refresh(), countWaiting())));
-    const progress = turn.isBusy ? activity(run.task) : `${duration(run.task.milliseconds)} · ${tokens(run.usage)} tokens`;
+    const progress = turn.isBusy ? activity(run.task) : `${speaker} · ${duration(run.task.milliseconds)} · ${tokens(run.usage)} tokens`;
     fill(footer, run.status !== "done" && badge(run.status), h("span", progress), h("a", { href: `#/runs/${id}` }, "See the steps"), controls(run, complaint, refresh));
   }));
   return Object.assign(turn, { isBusy: true });
@@ -54,6 +55,7 @@ function chatPage(signal, session) {
   const send = h("button.main", "Send");
   const onsubmit = acting(complaint, async () => {
     if (turns.lastChild?.isBusy) throw new Error("Wait for the answer, or cancel it.");
+    if (turns.lastChild?.isWaiting) throw new Error("Answer the waiting call first.");
     add((await post("runs", { prompt: input.value, agent: agent.value, session })).run);
     input.value = "";
   });

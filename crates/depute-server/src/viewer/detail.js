@@ -23,7 +23,10 @@ function stepDetail(run, row, step) {
   const stage = step?.stage !== "turn" && step?.stage?.replaceAll("_", " ");
   const summary = facts({ Step: step?.number, Stage: stage, Time: !row.isLive && row.began !== null && duration(row.took), ...spending(row.usage) });
   if (row.draft !== undefined) return [heading, passage("Writing", row.draft, ".prose")];
-  if (!step) return [heading, summary, passage("Prompt", run.prompt, ".prose")];
+  if (!step) {
+    const earlier = run.input.slice(0, -1).map(({ role, text }) => passage(`Earlier, ${role}`, text, ".prose.faint"));
+    return [heading, summary, passage("Prompt", run.prompt, ".prose"), earlier];
+  }
   if (step.type === "call") {
     const result = passage(step.is_error ? "Error" : "Result", step.result, step.task ? ".prose" : "pre");
     const { task, context } = step.arguments;
@@ -62,7 +65,7 @@ function forkDialog(run, step) {
   const [original, result] = [prompt.value, h("textarea", { rows: 3, placeholder: "Leave empty to keep the recorded result" })];
   const body = [
     h("p.faint", `A new run keeps the steps before step ${step.number} and goes on anew. No call that the original made runs again without approval, unless its tool is idempotent.`),
-    h("label", "Prompt", prompt),
+    h("label", "The lead's prompt; steps that are kept do not see a change", prompt),
     step.type === "call" && h("label", `Result of ${step.name}`, result),
   ];
   openDialog(`Fork from step ${step.number}`, body, "Fork", async () => {

@@ -20,7 +20,7 @@ function fill(element, ...children) {
 
 const byId = (id) => document.getElementById(id);
 const sleep = (milliseconds) => new Promise((done) => setTimeout(done, milliseconds));
-const badge = (status) => h(`span.status.${status}`, status === "paused" ? "waiting" : status);
+const badge = (status) => h(`span.status.${status}`, status);
 const tokens = (usage) => (usage.input_tokens + usage.output_tokens).toLocaleString("en");
 const dollars = ({ cost }) => (!cost ? "–" : cost < 0.0001 ? "<$0.0001" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`);
 

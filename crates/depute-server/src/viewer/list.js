@@ -1,7 +1,7 @@
 
 // The list of runs.
 
-const FILTERS = { "": "All", running: "Running", paused: "Waiting", interrupted: "Interrupted", failed: "Failed", done: "Done" };
+const FILTERS = { "": "All", running: "Running", paused: "Paused", interrupted: "Interrupted", failed: "Failed", done: "Done" };
 const listing = { search: "", status: "" };
 
 function listPage(signal) {

@@ -20,11 +20,12 @@ function runPage(signal, id) {
   const describe = () => {
     const fork = run.forked_from;
     fill(summary, facts({
-      Started: moment(run.started_at), Time: duration(run.task.milliseconds), Tokens: tokens(run.usage),
+      Started: moment(run.started_at), Time: run.status !== "running" && duration(run.task.milliseconds), [fork ? "Tokens since the fork" : "Tokens"]: tokens(run.usage),
+      Attachments: run.input.at(-1)?.attachments,
       Cost: run.usage.cost && dollars(run.usage), Session: run.session, Run: h("span.mono", run.run),
       "Forked from": fork && h("a", { href: `#/runs/${fork.run}` }, `step ${fork.step} of ${fork.run.slice(0, 8)}`),
     }));
-    syncCards(waiting, cardsOf(run, () => (refresh(), countWaiting())));
+    syncCards(waiting, cardsOf(run, () => (refresh(), countWaiting())), false);
     if (status === (status = run.status + (run.error ?? ""))) return;
     fill(heading, badge(run.status), h("h1.grow", run.prompt.slice(0, 400)), controls(run, complaint, refresh));
     fill(outcome,

@@ -17,19 +17,20 @@ function flatten(run, drafts, folded) {
     const note = step ? step.arguments.task : run.prompt;
     rows.push({ key, kind: "agent", depth, step, task, name: task.agent, note, began, took, usage: task.usage, folds: true });
     if (folded.has(key)) return;
-    task.steps.forEach((inner, index) => addStep(inner, `${task.frame} ${index}`, depth + 1, task.steps[index + 1]));
+    task.steps.forEach((inner, index) => addStep(inner, `${task.frame} ${index}`, depth + 1, task, index));
     if (isOpen && isLive && task.steps.every((inner) => inner.number)) {
       const [from, draft] = [began + task.milliseconds, drafts.get(task.frame) ?? ""];
       const live = { name: "model", note: draft.slice(-120) || "thinking…", draft, began: from, took: now - from, isLive };
       rows.push({ key: `${task.frame} ${task.steps.length}`, kind: "model", depth: depth + 1, ...live });
     }
   };
-  const addStep = (step, key, depth, next) => {
+  const addStep = (step, key, depth, task, index) => {
     if (step.task) return addTask(step.task, step, depth, !step.number);
     const isRunning = isLive && !step.number && step.began !== null && !step.waiting;
     const row = { key, kind: step.type, depth, step, began: step.began, took: isRunning ? now - step.began : step.milliseconds, isLive: isRunning };
     if (step.type === "call") return rows.push({ ...row, name: step.name });
-    rows.push({ ...row, name: step.model.replace(/^[^:]*:/, "") || "model", usage: step.usage, next: next?.name });
+    const name = (step.agent === task.agent ? "" : `${step.agent} · `) + (step.model.replace(/^[^:]*:/, "") || "model");
+    rows.push({ ...row, name, usage: step.usage, next: task.steps[index + 1]?.name });
   };
   addTask(run.task, null, 0, run.text === null);
   return [rows, Math.max(now, 1)];
@@ -104,7 +105,7 @@ function stepTree(onSelect) {
     }[event.key];
     if (act && row) act(event.preventDefault());
   };
-  const heads = h(".heads", h("span.number", "#"), h("span", "Step"), h("span.number.wide", "Tokens"), h("span.number", "Time"), total);
+  const heads = h(".heads", h("span.number", { title: "Steps are numbered in the order in which they end" }, "#"), h("span", "Step"), h("span.number.wide", "Tokens"), h("span.number", "Time"), total);
   const move = (by) => rows.length && (tree.focus({ preventScroll: true }), select(place() + by));
   return { element: h("section.card.steps", heads, tree), show, move };
 }

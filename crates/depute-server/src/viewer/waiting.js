@@ -15,42 +15,58 @@ const REASONS = {
 function waitingCard(run, call, answered, context) {
   const { need, yes, field, warning } = REASONS[call.reason];
   const [complaint, input] = [h("p.error", { role: "alert" }), h("input.grow", { placeholder: field, ariaLabel: field })];
-  const button = (kind, label, answer) => {
-    const onclick = acting(complaint, async () => post(`runs/${run.run}/resume`, answer()).then(answered));
+  const button = (kind, label, outcome, answer) => {
+    const onclick = acting(complaint, async () => {
+      await post(`runs/${run.run}/resume`, answer());
+      settle(outcome);
+      answered();
+    });
     return h(`button${kind}`, { onclick }, label);
+  };
+  const settle = (outcome) => {
+    if (actions.isSettled) return;
+    const hadFocus = [document.body, ...actions.children].includes(document.activeElement);
+    Object.assign(actions, { isSettled: true, tabIndex: -1 }).style.minHeight = `${actions.offsetHeight}px`;
+    fill(actions, h("strong", { role: "status" }, outcome)).parentNode.classList.add("settled");
+    if (hadFocus) actions.focus({ preventScroll: true });
   };
   const result = () => {
     if (!input.value) throw new Error("Type the result first.");
     return { results: { [call.id]: input.value } };
   };
-  return h(
-    "section.card.waiting.stack",
-    context,
-    h("h2", h("span.faint", `${call.agent.replaceAll("/", " › ")} ${need} `), call.name),
-    h("pre", pretty(call.arguments)),
-    warning && h("p", warning),
-    h(
-      ".line",
-      yes && button(call.reason === "approval" ? ".main" : "", yes, () => ({ approve: [call.id] })),
-      call.reason !== "approval" && button(".main", "Give result", result),
-      button("", "Deny", () => ({ deny: { [call.id]: input.value } })),
-      input,
-    ),
-    complaint,
+  const actions = h(
+    ".line",
+    yes && button(call.reason === "approval" ? ".main" : "", yes, "Approved", () => ({ approve: [call.id] })),
+    call.reason !== "approval" && button(".main", "Give result", "Result given", result),
+    button("", "Deny", "Denied", () => ({ deny: { [call.id]: input.value } })),
+    input,
   );
+  const title = h("h2", h("span.faint", `${call.agent.replaceAll("/", " › ")} ${need} `), call.name);
+  const card = h("section.card.waiting.stack", context, title, h("pre", pretty(call.arguments)), warning && h("p", warning), actions, complaint);
+  return Object.assign(card, { settle });
 }
 
-/** Cards stay as they are while their calls wait, so that nothing moves under a person's hand. */
-function syncCards(list, entries) {
+/**
+ * No click must land on a card that the person has not read. So an answered card stays in its place,
+ * or else the list takes no clicks for a moment after it has moved.
+ */
+function syncCards(list, entries, keepsAnswered = true) {
   const wanted = new Map(entries);
-  for (const card of [...list.children]) if (!wanted.delete(card.key)) card.remove();
+  let hasMoved = false;
+  for (const card of [...list.children]) {
+    if (wanted.delete(card.key)) continue;
+    if (keepsAnswered) card.settle("Answered elsewhere");
+    else hasMoved = (card.remove(), true);
+  }
   for (const [key, make] of wanted) list.append(Object.assign(make(), { key }));
+  if (keepsAnswered || !(hasMoved || wanted.size)) return;
+  list.style.pointerEvents = "none";
+  clearTimeout(list.timer);
+  list.timer = setTimeout(() => (list.style.pointerEvents = ""), 800);
 }
 
-/** A run that is being driven takes no answer until it has paused. */
 function cardsOf(run, answered, context = () => null) {
-  const calls = run.status === "running" ? [] : run.waiting;
-  return calls.map((call) => [call.id + call.reason, () => waitingCard(run, call, answered, context())]);
+  return run.waiting.map((call) => [call.id + call.reason, () => waitingCard(run, call, answered, context())]);
 }
 
 function inboxPage(signal) {
@@ -59,6 +75,10 @@ function inboxPage(signal) {
   let known = new Map();
   const refresh = repeat(signal, 2000, async () => {
     const { runs, has_more } = await get("runs?status=paused", signal);
+    // A run that goes on after one answer may still have others to ask for.
+    const isListed = new Set(runs.map(({ run }) => run));
+    const away = [...known.values()].filter(({ run, waiting }) => waiting.length && !isListed.has(run));
+    runs.push(...away.map(({ run }) => ({ run })));
     const load = async ({ run, updated_at }) =>
       known.get(run)?.updated_at === updated_at ? known.get(run) : get(`runs/${run}?brief=true`, signal);
     const loaded = await Promise.all(runs.reverse().map(load));
@@ -66,7 +86,7 @@ function inboxPage(signal) {
     const context = (run) => () =>
       h(".line", h("a.clip.grow", { href: `#/runs/${run.run}` }, run.prompt), h("span.faint", moment(run.updated_at)));
     syncCards(list, loaded.flatMap((run) => cardsOf(run, () => (refresh(), countWaiting()), context(run))));
-    [empty.hidden, more.hidden] = [runs.length > 0, !has_more];
+    [empty.hidden, more.hidden] = [loaded.some((run) => run.waiting.length), !has_more];
   });
   return h(".page.slim.stack", h("h1", "Inbox"), list, empty, more);
 }

@@ -19,7 +19,7 @@ pub(crate) use delegation::handoff_tool;
 pub(crate) use prompt::Occasion;
 
 use crate::context::Need;
-use crate::log::Source;
+use crate::log::{Offer, Source};
 use crate::run::Origin;
 use crate::settings::{Layer, Profile};
 use crate::{
@@ -142,15 +142,17 @@ impl Agent {
         Run::new(self.clone(), Origin::Fork(fork.into()))
     }
 
-    /// A copy that also offers tools which its caller runs, given as for [`Tool::from_definition`].
-    pub fn with_caller_tools(&self, definitions: &[serde_json::Value]) -> Result<Self, Error> {
+    /// A copy that also offers tools which its caller runs.
+    pub(crate) fn with_caller_tools(&self, offers: &[Offer]) -> Result<Self, Failure> {
         let mut member = Member::clone(self.member());
-        for tool in definitions.iter().map(Tool::from_definition) {
-            tool.check()
-                .map_err(|fault| Error::setup(format!("tool `{}`: {fault}", tool.name())))?;
+        for Offer { name, description, parameters, .. } in offers {
+            let tool = Tool::external(name, parameters.clone()).description(description);
+            tool.check().map_err(|fault| Failure::setup(format!("tool `{name}`: {fault}")))?;
             member.tools.push(tool);
         }
-        member.index_tools().map_err(|f| Error::setup(format!("agent `{}`: {f}", self.name())))?;
+        member
+            .index_tools()
+            .map_err(|f| Failure::setup(format!("agent `{}`: {f}", self.name())))?;
         let (member, mut team) = (Arc::new(member), self.team().clone());
         team.insert(member.name.clone(), member.clone());
         Ok(Self::leading(member, team.into(), self.0.charter.clone()))

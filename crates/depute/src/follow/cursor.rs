@@ -15,6 +15,8 @@ use crate::{AgentPath, Event, FrameId};
 pub struct Cursor {
     /// How many of the log's events the reader has had.
     pub(super) events: usize,
+    /// Whether it knows that the run was interrupted there, which no record says.
+    pub(super) knows_of_interruption: bool,
     /// What it has had of each reply that has not ended.
     shown: BTreeMap<FrameId, Shown>,
 }
@@ -85,7 +87,7 @@ impl Cursor {
 
 impl fmt::Display for Cursor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}", self.events)?;
+        write!(f, "{}{}", self.events, if self.knows_of_interruption { "i" } else { "" })?;
         self.shown.iter().try_for_each(|(frame, Shown { reasoning, text, digest })| {
             write!(f, "-{}.{reasoning}.{text}.{digest:x}", frame.0)
         })
@@ -105,8 +107,13 @@ impl FromStr for Cursor {
         };
         let parse = || {
             let mut parts = text.split('-');
-            let events = parts.next()?.parse().ok()?;
-            Some(Self { events, shown: parts.map(reply).collect::<Option<_>>()? })
+            let place = parts.next()?;
+            let events = place.strip_suffix('i').unwrap_or(place).parse().ok()?;
+            Some(Self {
+                events,
+                knows_of_interruption: place.ends_with('i'),
+                shown: parts.map(reply).collect::<Option<_>>()?,
+            })
         };
         let cursor = if text == "latest" { Some(Self::latest()) } else { parse() };
         cursor.ok_or_else(|| format!("`{text:.80}` is not the id of an event"))

@@ -8,63 +8,85 @@ use tokio::sync::watch;
 
 use crate::{AgentPath, Event, FrameId, RunId, lock};
 
-/// Passes replies to [followers](crate::Follower) as they are written. Clones share it.
+/// A [journal's](crate::Journal::relay) way to pass on replies as they are written. Clones share it.
 ///
 /// It holds only the replies that have not ended, so a slow follower costs it nothing.
 #[derive(Clone, Debug, Default)]
-pub struct Relay(Arc<Mutex<HashMap<RunId, watch::Receiver<Drafts>>>>);
+pub struct Relay {
+    feeds: Arc<Mutex<HashMap<RunId, watch::Receiver<Drafts>>>>,
+    remote: Option<Arc<dyn Remote>>,
+}
+
+/// A way to other machines.
+pub(crate) trait Remote: std::fmt::Debug + Send + Sync {
+    fn publish(&self, run: RunId, drafts: watch::Receiver<Drafts>);
+
+    fn subscribe(&self, run: RunId) -> Option<watch::Receiver<Drafts>>;
+}
 
 /// One run's way into a [`Relay`], until it is dropped.
-#[derive(Debug)]
-pub struct Feed {
+pub(crate) struct Feed {
     relay: Relay,
     run: RunId,
     drafts: watch::Sender<Drafts>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Drafts {
+pub(crate) struct Drafts {
     /// Grows when the log may have.
-    pub(super) changes: u64,
-    replies: BTreeMap<FrameId, Draft>,
+    pub(crate) changes: u64,
+    pub(super) replies: BTreeMap<FrameId, Draft>,
 }
 
 #[derive(Debug)]
 pub(super) struct Draft {
     pub(super) agent: AgentPath,
-    turn: u32,
+    pub(super) turn: u32,
+    /// Tells it from the draft that it replaced.
+    pub(super) attempt: u64,
     pub(super) reasoning: String,
     pub(super) text: String,
 }
 
+impl Draft {
+    pub(super) fn new(agent: AgentPath, turn: u32, attempt: u64) -> Self {
+        Self { agent, turn, attempt, reasoning: String::new(), text: String::new() }
+    }
+}
+
 impl Relay {
-    /// A relay with no runs.
+    /// A relay within this process.
     pub fn new() -> Self {
         Self::default()
     }
 
-    /// Opens the way for a run that has started.
-    pub fn feed(&self, run: RunId) -> Feed {
+    #[cfg(feature = "postgres")]
+    pub(crate) fn through(remote: Arc<dyn Remote>) -> Self {
+        Self { remote: Some(remote), ..Self::default() }
+    }
+
+    pub(crate) fn feed(&self, run: RunId) -> Feed {
         let (drafts, listener) = watch::channel(Drafts::default());
-        lock(&self.0).insert(run, listener);
+        self.remote.iter().for_each(|remote| remote.publish(run, listener.clone()));
+        lock(&self.feeds).insert(run, listener);
         Feed { relay: self.clone(), run, drafts }
     }
 
     pub(super) fn listen(&self, run: RunId) -> Option<watch::Receiver<Drafts>> {
-        lock(&self.0).get(&run).cloned()
+        let own = lock(&self.feeds).get(&run).cloned();
+        own.or_else(|| self.remote.as_ref()?.subscribe(run))
     }
 }
 
 impl Feed {
-    /// Takes each event of the run, in order.
-    pub fn pass(&self, event: &Event) {
-        self.drafts.send_modify(|drafts| _ = drafts.note(event));
+    pub(crate) fn pass<'a>(&self, events: impl Iterator<Item = &'a Event>) {
+        self.drafts.send_modify(|drafts| events.for_each(|event| _ = drafts.note(event)));
     }
 }
 
 impl Drop for Feed {
     fn drop(&mut self) {
-        let (mut runs, own) = (lock(&self.relay.0), self.drafts.subscribe());
+        let (mut runs, own) = (lock(&self.relay.feeds), self.drafts.subscribe());
         // The run may have been resumed already.
         if runs.get(&self.run).is_some_and(|listener| listener.same_channel(&own)) {
             runs.remove(&self.run);
@@ -79,9 +101,7 @@ impl Drafts {
         self.changes += u64::from(!is_piece);
         match event {
             Event::ModelCall { agent, turn, .. } => {
-                let (reasoning, text) = Default::default();
-                let draft = Draft { agent: agent.clone(), turn: *turn, reasoning, text };
-                replies.insert(agent.frame(), draft);
+                replies.insert(agent.frame(), Draft::new(agent.clone(), *turn, self.changes));
             }
             Event::TextDelta { agent, text } => replies.get_mut(&agent.frame())?.text += text,
             Event::ReasoningDelta { agent, text } => {
@@ -89,7 +109,7 @@ impl Drafts {
             }
             Event::TextReset { agent } => {
                 let draft = replies.get_mut(&agent.frame())?;
-                (draft.reasoning, draft.text) = Default::default();
+                *draft = Draft::new(agent.clone(), draft.turn, draft.attempt + 1);
             }
             Event::ModelReply { agent, .. } => _ = replies.remove(&agent.frame()),
             _ => {}

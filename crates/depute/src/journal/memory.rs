@@ -8,11 +8,11 @@ use indexmap::IndexMap;
 
 use super::{Change, Journal, Query, RunInfo, Status, busy};
 use crate::log::Entry;
-use crate::{Failure, RunId, lock};
+use crate::{Failure, Relay, RunId, lock};
 
 /// A journal that lasts as long as any of its clones.
 #[derive(Clone, Debug, Default)]
-pub struct MemoryJournal(Arc<Mutex<IndexMap<RunId, Stored>>>);
+pub struct MemoryJournal(Arc<Mutex<IndexMap<RunId, Stored>>>, Relay);
 
 #[derive(Debug)]
 struct Stored {
@@ -70,6 +70,10 @@ impl Journal for MemoryJournal {
     async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
         let runs = lock(&self.0);
         Ok(runs.get(&run).and_then(|stored| stored.log.get(position..)).unwrap_or_default().into())
+    }
+
+    fn relay(&self) -> Option<&Relay> {
+        Some(&self.1)
     }
 
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {

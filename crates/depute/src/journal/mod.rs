@@ -2,6 +2,10 @@
 
 mod info;
 mod memory;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod packed;
+#[cfg(feature = "postgres")]
+mod postgres;
 #[cfg(feature = "sqlite")]
 mod sqlite;
 
@@ -12,11 +16,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 pub use info::{Query, RunInfo, Status};
 pub use memory::MemoryJournal;
+#[cfg(feature = "postgres")]
+pub use postgres::{Claim, PostgresJournal};
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteJournal;
 
 use crate::log::{Entry, Record};
-use crate::{ErrorKind, Failure, RunId, now};
+use crate::{ErrorKind, Failure, Relay, RunId, now};
 
 /// A store of logs, one for each run.
 #[async_trait]
@@ -37,9 +43,14 @@ pub trait Journal: Send + Sync + 'static {
         self.load(run).await
     }
 
-    /// That log's entries from this position on.
+    /// The whole log's entries from this position on.
     async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
-        Ok(self.load_own(run).await?.into_iter().skip(position).collect())
+        Ok(self.load(run).await?.into_iter().skip(position).collect())
+    }
+
+    /// What carries unfinished text from its streamed runs to their [followers](crate::Follower).
+    fn relay(&self) -> Option<&Relay> {
+        None
     }
 
     /// The runs that fit a query, the latest to start first.
@@ -143,6 +154,10 @@ impl<J: Journal + ?Sized> Journal for Arc<J> {
 
     async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
         J::load_from(self, run, position).await
+    }
+
+    fn relay(&self) -> Option<&Relay> {
+        J::relay(self)
     }
 
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {

@@ -1,8 +1,7 @@
-//! The connection to one server. It has a thread of its own, so that its tools work on any runtime.
+//! The connection to one server.
 
 use std::error::Error;
-use std::sync::{Arc, Mutex};
-use std::thread::JoinHandle;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -16,35 +15,21 @@ use rmcp::service::{
 use rmcp::transport::streamable_http_client::StreamableHttpError;
 use rmcp::{RoleClient, ServiceError};
 use serde_json::{Map, Value, json};
-use tokio::runtime::{Builder, Handle};
-use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::child::Child;
 use super::content::to_result;
 use super::place::Place;
+use crate::background::{Background, Resident};
 use crate::tool::Dequeue;
-use crate::{CallId, ToolResult, lock};
+use crate::{CallId, ToolResult};
 
 const FAREWELL: Duration = Duration::from_millis(500);
 
 type Client = RunningService<RoleClient, ClientConfig>;
 
-pub(super) struct Connection {
-    place: Place,
-    start_timeout: Duration,
-    worker: Mutex<Option<Worker>>,
-}
+pub(super) struct Connection(Background<Link>);
 
-struct Worker {
-    process: u32,
-    runtime: Handle,
-    link: Arc<Link>,
-    stop: oneshot::Sender<()>,
-    thread: JoinHandle<()>,
-}
-
-/// What the worker's tasks share.
 struct Link {
     place: Place,
     start_timeout: Duration,
@@ -53,7 +38,7 @@ struct Link {
 
 impl Connection {
     pub(super) fn new(place: Place, start_timeout: Duration) -> Self {
-        Self { place, start_timeout, worker: Mutex::default() }
+        Self(Background::new((place, start_timeout)))
     }
 
     pub(super) async fn list(&self) -> Result<Vec<Tool>, String> {
@@ -100,46 +85,22 @@ impl Connection {
         &self,
         work: impl FnOnce(Arc<Link>) -> F,
     ) -> Result<T, String> {
-        let task = {
-            let mut slot = lock(&self.worker);
-            let worker = take_own(&mut slot).map_or_else(|| self.start_worker(), Ok);
-            let worker = slot.insert(worker.map_err(|error| format!("has no thread: {error}"))?);
-            worker.runtime.spawn(work(worker.link.clone()))
-        };
+        let task = self.0.spawn(work)?;
         let _guard = Dequeue(task.abort_handle());
         let ended = task.await.unwrap_or_else(|error| Err(format!("was lost: {error}")));
-        ended.map_err(|fault| format!("{:.4000}", self.place.redact(fault)))
-    }
-
-    fn start_worker(&self) -> std::io::Result<Worker> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
-        let (place, start_timeout) = (self.place.clone(), self.start_timeout);
-        let link = Arc::new(Link { place, start_timeout, session: Default::default() });
-        let (handle, own_link, (stop, stopped)) =
-            (runtime.handle().clone(), link.clone(), oneshot::channel());
-        let thread = std::thread::Builder::new().name("depute-mcp".into()).spawn(move || {
-            runtime.block_on(async {
-                let _ = stopped.await;
-                own_link.close(None).await;
-            });
-            runtime.shutdown_background();
-        })?;
-        Ok(Worker { process: std::process::id(), runtime: handle, link, stop, thread })
+        ended.map_err(|fault| format!("{:.4000}", self.0.settings.0.redact(fault)))
     }
 }
 
-/// A worker that came with a fork has no thread, and its server is the parent's.
-fn take_own(slot: &mut Option<Worker>) -> Option<Worker> {
-    std::mem::forget(slot.take_if(|worker| worker.process != std::process::id()));
-    slot.take()
-}
+impl Resident for Link {
+    type Settings = (Place, Duration);
 
-impl Drop for Connection {
-    fn drop(&mut self) {
-        if let Some(Worker { stop, thread, .. }) = take_own(&mut lock(&self.worker)) {
-            drop(stop);
-            let _ = thread.join();
-        }
+    fn new((place, start_timeout): Self::Settings) -> Self {
+        Self { place, start_timeout, session: Default::default() }
+    }
+
+    async fn leave(&self) {
+        self.close(None).await;
     }
 }
 

@@ -192,6 +192,9 @@ impl McpServer {
         let lists = [&self.excluded, &self.approval, &self.idempotent];
         let mut patterns = self.only.iter().chain(lists).flatten();
         match patterns.find(|pattern| !names.iter().any(|name| fits(pattern, name))) {
+            Some(stray) if stray.trim_end_matches('*').contains('*') => {
+                Err(format!("has no tool `{stray}`; a `*` may stand only at the end"))
+            }
             Some(stray) => {
                 Err(format!("has no tool `{stray}`; {}", suggest(stray, names.iter().copied())))
             }

@@ -50,6 +50,8 @@ pub enum Action {
     /// A model replied with this text, or failed for this reason.
     #[non_exhaustive]
     Model {
+        /// After a handoff, this is not the agent of the task.
+        agent: Arc<str>,
         model: String,
         stage: Stage,
         text: String,
@@ -80,6 +82,7 @@ struct Draft {
     opened: u64,
     /// When it last changed.
     changed: u64,
+    holder: Arc<str>,
     briefings: Vec<(Stage, Arc<Briefing>)>,
 }
 
@@ -131,7 +134,13 @@ impl Reader {
     fn open(&mut self, agent: &Arc<str>, clock: u64) {
         let task =
             Task { agent: agent.clone(), frame: self.drafts.len() as u32, ..Task::default() };
-        self.drafts.push(Draft { task, opened: clock, changed: clock, briefings: Vec::new() });
+        self.drafts.push(Draft {
+            task,
+            opened: clock,
+            changed: clock,
+            holder: agent.clone(),
+            briefings: Vec::new(),
+        });
     }
 
     fn read(&mut self, record: &Record, clock: u64, machine: &Machine) {
@@ -157,6 +166,9 @@ impl Reader {
                 self.add_model_call(*frame, None, &told, clock);
             }
             Record::Delegated { agent, .. } => self.open(agent, clock),
+            Record::HandedOff { call, agent } => {
+                self.drafts[call.frame.index()].holder = agent.clone()
+            }
             _ => {}
         }
         if let Some(call) = record.clone().call_mut() {
@@ -167,10 +179,11 @@ impl Reader {
 
     /// A call that failed has no stage of its own.
     fn add_model_call(&mut self, frame: FrameId, stage: Option<Stage>, reply: &Reply, clock: u64) {
-        let Draft { task, changed, briefings, .. } = &mut self.drafts[frame.index()];
+        let Draft { task, changed, holder, briefings, .. } = &mut self.drafts[frame.index()];
         let known = briefings.iter().rfind(|(own, _)| stage.is_none_or(|stage| stage == *own));
         let (briefed, briefing) = known.cloned().unzip();
         let action = Action::Model {
+            agent: holder.clone(),
             model: briefing.as_ref().map(|briefing| briefing.model.clone()).unwrap_or_default(),
             stage: stage.or(briefed).unwrap_or(Stage::Turn),
             text: reply.text.clone(),

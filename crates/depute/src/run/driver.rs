@@ -1,6 +1,7 @@
 //! The one driver. It steps the machine, stores the log, and performs what is due.
 
 use std::future::{poll_fn, ready};
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use super::flight::Flight;
 use super::keeper::Keeper;
 use super::seat::{Seat, Seats};
 use super::spans::Spans;
-use super::{Options, Origin, Outbox, Run, narrate};
+use super::{Options, Origin, Outbox, Run, Workers, narrate};
 use crate::recording::load;
 use crate::{
     Agent, Context, Error, ErrorKind, Event, Failure, FrameId, Live, Outcome, Recording, Request,
@@ -25,10 +26,12 @@ use crate::{
 pub(super) struct Driver {
     pub(super) agent: Agent,
     pub(super) options: Options,
+    /// Both as they were given, if the log's start has added to them.
+    pub(super) given: Option<Box<(Agent, Options)>>,
     pub(super) machine: Machine,
     /// The entries that no journal holds yet. With no journal, that is the whole log.
     pub(super) unstored: Vec<Entry>,
-    keeper: Option<Box<Keeper>>,
+    pub(super) keeper: Option<Box<Keeper>>,
     started_at: u64,
     /// For how many milliseconds earlier drivers worked on the run.
     pub(super) worked: u64,
@@ -36,7 +39,8 @@ pub(super) struct Driver {
     pub(super) outbox: Option<Outbox>,
     spans: Option<Box<Spans>>,
     /// Once this completes, nothing new is begun.
-    stop: Option<Interruption>,
+    pub(super) stop: Option<Interruption>,
+    is_stopping: bool,
     /// Events wait here until the records behind them are stored.
     pub(super) news: Vec<Event>,
     /// Whether a tool may have acted, in which case even a failed run leaves a trace in its session.
@@ -44,7 +48,7 @@ pub(super) struct Driver {
 }
 
 /// Completes when a run must stop, with the reason.
-type Interruption = BoxFuture<'static, Failure>;
+pub(super) type Interruption = BoxFuture<'static, Failure>;
 
 pub(super) fn drive(
     run: Run,
@@ -57,6 +61,7 @@ pub(super) fn drive(
         let ended = match job {
             Job::Drive(interruptions) => driver.run(interruptions).await,
             Job::Replay(recording) => driver.replay(recording.entries()).boxed().await,
+            Job::HandOver(workers, cancel) => driver.hand_over(&*workers, cancel).boxed().await,
         };
         driver.outcome(ended.err())
     })
@@ -65,6 +70,7 @@ pub(super) fn drive(
 enum Job {
     Drive([Option<Interruption>; 2]),
     Replay(Recording),
+    HandOver(Arc<dyn Workers>, Option<Interruption>),
 }
 
 async fn set_up(run: Run, outbox: Option<Outbox>) -> Result<(Box<Driver>, Job), Error> {
@@ -81,8 +87,11 @@ async fn set_up(run: Run, outbox: Option<Outbox>) -> Result<(Box<Driver>, Job), 
             "a run that goes on from a log keeps its mode and its output schema",
         ));
     }
-    if !matches!(origin, Origin::Replay(_)) {
-        agent.preflight(options.overrides.as_deref(), &options.deps)?;
+    let is_replay = matches!(origin, Origin::Replay(_));
+    match options.workers.clone().filter(|_| !is_replay) {
+        Some(workers) => options.prepare_for(&*workers)?,
+        None if is_replay => {}
+        None => agent.preflight(options.overrides.as_deref(), &options.deps)?,
     }
     let mut recording = None;
     let mut driver = match origin {
@@ -101,10 +110,13 @@ async fn set_up(run: Run, outbox: Option<Outbox>) -> Result<(Box<Driver>, Job), 
         driver.news.push(Event::Started { run: driver.machine.start().run });
     }
     (driver.outbox, driver.stop) = (outbox, stop);
-    driver.spans = recording.is_none().then(|| Spans::start(&driver.machine)).flatten();
-    let job = match recording {
-        Some(recording) => Job::Replay(recording),
-        None => Job::Drive([cancel, driver.apply_budget()?]),
+    let job = match (recording, driver.options.workers.clone()) {
+        (Some(recording), _) => Job::Replay(recording),
+        (None, Some(workers)) => Job::HandOver(workers, cancel),
+        (None, None) => {
+            driver.spans = Spans::start(&driver.machine);
+            Job::Drive([cancel, driver.apply_budget()?])
+        }
     };
     Ok((Box::new(driver), job))
 }
@@ -118,6 +130,13 @@ impl Driver {
         log: &[Entry],
         stored: usize,
     ) -> Result<Self, Failure> {
+        let given = (agent, options);
+        let start = machine.start();
+        let is_plain = start.tools.is_empty() && start.parameters.is_empty();
+        let (given, (agent, options)) = match is_plain {
+            true => (None, given),
+            false => (Some(Box::new(given.clone())), Self::as_started(given, start)?),
+        };
         let keeper = options
             .journal
             .clone()
@@ -127,6 +146,7 @@ impl Driver {
         Ok(Self {
             agent,
             options,
+            given,
             machine,
             unstored,
             keeper,
@@ -136,6 +156,7 @@ impl Driver {
             outbox,
             spans,
             stop,
+            is_stopping: false,
             news,
             has_acted,
         })
@@ -188,6 +209,10 @@ impl Driver {
             self.land(landing)?;
         }
         drop(flight);
+        let is_left = self.is_stopping && interrupted.is_none();
+        if let Some(reason) = self.machine.halt().filter(|_| is_left).cloned() {
+            return self.store(&mut Flight::new()).await.and(Err(reason));
+        }
         if let Some(record) = self.machine.conclusion() {
             self.commit(match interrupted {
                 Some(Poll::Ready(reason)) => Record::Stopped(Stop::Failed(reason)),
@@ -211,6 +236,7 @@ impl Driver {
                         if let Some(reason) = stop.take() =>
                     {
                         self.machine.halt_for(reason);
+                        self.is_stopping = true;
                         break;
                     }
                     Step::Record(record) => self.commit(record)?,

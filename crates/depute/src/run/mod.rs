@@ -10,6 +10,7 @@ mod report;
 mod seat;
 mod spans;
 mod stream;
+mod workers;
 
 use std::any::Any;
 use std::fmt;
@@ -25,6 +26,7 @@ pub(crate) use effects::caught;
 pub(crate) use report::{narrate, outcome};
 pub use stream::Events;
 pub(crate) use stream::Outbox;
+pub use workers::Workers;
 
 use crate::agent::schema_of;
 use crate::hook::{OnToolCall, OnTurn};
@@ -69,6 +71,7 @@ struct Options {
     hooks: Vec<Arc<dyn Hook>>,
     overrides: Option<Box<Layer>>,
     skips_planning: Option<bool>,
+    workers: Option<Arc<dyn Workers>>,
     whole_replies: bool,
     is_replay: bool,
 }
@@ -96,6 +99,12 @@ impl Run {
     /// Keeps the log in a journal, from which [`Agent::resume`] can continue it.
     pub fn journal(self, journal: &(impl Journal + Clone)) -> Self {
         self.change(|options| options.journal = Some(Arc::new(journal.clone())))
+    }
+
+    /// Has workers drive it, in their journal. It is awaited, streamed, answered and cancelled as
+    /// usual, but goes on if it is dropped. Dependencies, hooks and overrides are the workers' to give.
+    pub fn on(self, workers: &(impl Workers + Clone)) -> Self {
+        self.change(|options| options.workers = Some(Arc::new(workers.clone())))
     }
 
     /// Continues a conversation, and adds to it.
@@ -191,8 +200,8 @@ impl Run {
         Self { cancel: Some(signal.map(cancelled).boxed()), ..self }
     }
 
-    /// The same, but model calls and tools that are under way may end first, so that nothing paid
-    /// for is lost and no call is left in doubt.
+    /// For a process that shuts down: when `signal` completes, model calls and tools that are under
+    /// way may end, and nothing new begins. The error is the same, and the run is left interrupted.
     pub fn stop_on(self, signal: impl Future + Send + 'static) -> Self {
         let stopped = |_| Failure::new(ErrorKind::Cancelled, "the run was stopped");
         Self { stop: Some(signal.map(stopped).boxed()), ..self }
@@ -220,8 +229,9 @@ impl Run {
 
     /// Runs, and reports what happens at every depth. The last event is the outcome.
     pub fn stream(self) -> Events {
-        let outbox = Outbox::default();
-        Events::new(driver::drive(self, Some(outbox.clone())), outbox)
+        let journal = self.options.journal.as_ref().filter(|_| self.options.workers.is_none());
+        let (outbox, relay) = (Outbox::default(), journal.and_then(|j| j.relay()).cloned());
+        Events::new(driver::drive(self, Some(outbox.clone())), outbox, relay)
     }
 
     /// Runs, and returns the answer's text. A pause is an error here.

@@ -12,7 +12,7 @@ use super::{Options, new_run_id};
 use crate::recording::{load, worked};
 use crate::{
     Agent, CallId, ContextMode, ErrorKind, Failure, Fork, FrameId, Input, Mode, Reason, RunId,
-    Schema, ToolKind, now,
+    Schema, Settings, ToolKind, now,
 };
 
 impl Driver {
@@ -23,7 +23,7 @@ impl Driver {
         mode: Mode,
         output: Option<Schema>,
     ) -> Result<Self, Failure> {
-        let Input { messages, instructions, context } = input;
+        let Input { messages, instructions, context, tools, parameters } = input;
         conversation::check(&messages).map_err(Failure::setup)?;
         if let Some(schema) = &output {
             schema
@@ -55,6 +55,8 @@ impl Driver {
             output,
             session: options.stored_session.as_ref().map(|stored| stored.name.clone()),
             source: agent.source(),
+            tools,
+            parameters,
         });
         let log = vec![Entry { at, record: Record::Started(start.clone()) }];
         let mut driver = Self::new(agent, options, Machine::new(start), &log, 0)?;
@@ -138,6 +140,23 @@ impl Driver {
             }
         }
         Ok(driver)
+    }
+
+    /// The team and the options with what the run's caller added to them.
+    pub(super) fn as_started(
+        (agent, mut options): (Agent, Options),
+        start: &Start,
+    ) -> Result<(Agent, Options), Failure> {
+        if !start.parameters.is_empty() {
+            let given = start.parameters.iter();
+            let settings = given.fold(Settings::new(), |all, (n, v)| all.parameter(n, v.clone()));
+            let layer = options.overrides.get_or_insert_default();
+            layer.set(&settings);
+            layer.check().map_err(Failure::setup)?;
+        }
+        let called = agent.teammate(&start.agent).filter(|_| !start.tools.is_empty());
+        let called = called.map(|called| called.with_caller_tools(&start.tools)).transpose()?;
+        Ok((called.unwrap_or(agent), options))
     }
 
     fn log_budget(&mut self) -> Result<(), Failure> {

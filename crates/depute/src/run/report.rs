@@ -90,16 +90,17 @@ pub(crate) fn outcome(
 
 impl Driver {
     pub(super) fn outcome(mut self, trouble: Option<Failure>) -> Result<Outcome, Error> {
-        let Self { agent, options, machine, unstored, .. } = &mut self;
+        let Self { agent, options, given, machine, unstored, .. } = &mut self;
         outcome(machine, trouble, || {
-            let mut options = options.clone();
+            let (agent, mut options) =
+                given.take().map_or_else(|| (agent.clone(), options.clone()), |g| *g);
             // A run with no journal gets one of its own, so that its approvals are single-use too.
             // A replay gets none: it is a copy, in which an approval could be used a second time.
             if options.journal.is_none() && !options.is_replay {
                 let (info, log) = (RunInfo::new(machine, unstored), std::mem::take(unstored));
                 options.journal = Some(Arc::new(MemoryJournal::holding(info, log)));
             }
-            Resumer { id: machine.start().run, agent: agent.clone(), options }
+            Resumer { id: machine.start().run, agent, options }
         })
     }
 }

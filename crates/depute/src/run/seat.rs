@@ -11,7 +11,7 @@ use super::Options;
 use crate::agent::{Member, Occasion};
 use crate::settings::Profile;
 use crate::{
-    Agent, AgentPath, Brief, Failure, FrameId, Hook, Model, Settings, Stage, Tool, ToolSpec, digest,
+    Agent, AgentPath, Brief, Failure, FrameId, Hook, Model, Settings, Stage, Tool, digest,
 };
 
 /// About 64,000 tokens.
@@ -157,19 +157,13 @@ impl Seat {
     ) -> Briefing {
         let model = self.model(stage).to_string();
         let brief = &self.thread(stage, machine, started_at).brief;
-        let offer = |tool: &ToolSpec| Offer {
-            name: tool.name.clone(),
-            description: tool.description.clone(),
-            parameters: tool.parameters.clone(),
-            listing: tool.listing.clone(),
-        };
         let mut parameters = brief.parameters.clone();
         for (_, value) in
             parameters.iter_mut().filter(|(name, _)| !Settings::PARAMETERS.contains(&name.as_str()))
         {
             *value = digest(value.to_string()).into();
         }
-        let tools = with_tools.then(|| brief.tools.iter().map(offer).collect());
+        let tools = with_tools.then(|| brief.tools.iter().map(Offer::from).collect());
         Briefing { model, system: brief.system.clone(), tools, parameters }
     }
 

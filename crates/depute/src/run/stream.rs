@@ -8,7 +8,8 @@ use std::task::{Context, Poll};
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream};
 
-use crate::{Error, Event, Outcome, lock};
+use crate::follow::Feed;
+use crate::{Error, Event, Outcome, Relay, RunId, lock};
 
 /// The events of a run. Dropping it cancels the run.
 #[must_use = "a run does nothing until its events are read"]
@@ -17,11 +18,19 @@ pub struct Events {
     outbox: Outbox,
     /// What the last poll of the run has sent.
     unread: VecDeque<Event>,
+    /// The way to the run's followers, which opens when it starts.
+    relay: Option<Relay>,
+    id: Option<RunId>,
+    feed: Option<Feed>,
 }
 
 impl Events {
-    pub(super) fn new(run: BoxFuture<'static, Result<Outcome, Error>>, outbox: Outbox) -> Self {
-        Self { run: Some(run), outbox, unread: VecDeque::new() }
+    pub(super) fn new(
+        run: BoxFuture<'static, Result<Outcome, Error>>,
+        outbox: Outbox,
+        relay: Option<Relay>,
+    ) -> Self {
+        Self { run: Some(run), outbox, unread: VecDeque::new(), relay, id: None, feed: None }
     }
 
     /// The next event, or none after the last.
@@ -42,8 +51,18 @@ impl Stream for Events {
             self.run = None;
             self.outbox.send(ending.into());
         }
-        let Self { outbox, unread, .. } = &mut *self;
+        let Self { outbox, unread, relay, id, feed, run } = &mut *self;
         std::mem::swap(unread, &mut lock(&outbox.0));
+        if let Some(Event::Started { run }) = unread.front() {
+            *id = Some(*run);
+        }
+        // Resuming a run that is at rest starts nothing, and must not displace a driver that does.
+        let has_work = run.is_some() && unread.iter().any(|e| !matches!(e, Event::Started { .. }));
+        if let Some((relay, id)) = relay.take_if(|_| has_work).zip(*id) {
+            *feed = Some(relay.feed(id));
+        }
+        feed.iter().filter(|_| !unread.is_empty()).for_each(|feed| feed.pass(unread.iter()));
+        feed.take_if(|_| run.is_none());
         unread.pop_front().map_or(Poll::Pending, |event| Poll::Ready(Some(event)))
     }
 }

@@ -52,6 +52,10 @@ impl StoredSession {
         Ok(self.journal.delete(&runs).await.map(drop)?)
     }
 
+    pub(crate) fn is_shaped(&self) -> bool {
+        self.window.is_some() || self.text_only
+    }
+
     async fn runs(&self, journal: &dyn Journal) -> Result<Vec<RunInfo>, Failure> {
         // An unset variable would otherwise put all users in one conversation.
         if self.name.trim().is_empty() {

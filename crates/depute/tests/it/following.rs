@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use depute::serde_json::{Value, to_value};
 use depute::testing::ScriptedModel;
-use depute::{Cursor, Follower, MemoryJournal, Relay, Reply, RunId};
+use depute::{Cursor, Follower, MemoryJournal, Message, Model, Reply, RunId};
 use tokio::sync::Notify;
 
 use crate::support::*;
@@ -42,23 +42,32 @@ async fn a_follower_can_go_on_from_any_event_of_a_resumed_run() {
 }
 
 #[tokio::test]
-async fn a_relay_gives_text_before_its_reply_is_stored() {
-    let (runs, relay) = (MemoryJournal::new(), Relay::new());
-    let agent = Agent::builder("desk", ScriptedModel::new(["One two"])).build().unwrap();
-    let mut driven = agent.run("Go").journal(&runs).stream();
-    let Some(Event::Started { run }) = driven.next().await else { panic!() };
-    let feed = relay.feed(run);
-    let Some(asked @ Event::ModelCall { .. }) = driven.next().await else { panic!() };
-    let Event::ModelCall { agent, .. } = asked.clone() else { panic!() };
-    feed.pass(&asked);
-    feed.pass(&Event::TextDelta { agent, text: "One".into() });
+async fn a_summarised_session_can_be_followed() {
+    let (folder, session) = (tempfile::tempdir().unwrap(), depute::Session::new());
+    let runs = depute::SqliteJournal::open(folder.path().join("runs.db")).unwrap();
+    let pair = [Message::user("word ".repeat(200)), Message::assistant("Noted.")];
+    session.set_messages(pair.iter().cycle().take(20).cloned().collect::<Vec<_>>()).unwrap();
+    let model = Model::from(ScriptedModel::from_fn(|_| Ok("Short.".into()))).context_window(2000);
+    let run = Agent::builder("desk", model).build().unwrap().run("Go").session(&session);
+    let events = read(Follower::new(&runs, Way::Whole.done(run.journal(&runs)).await.id)).await;
+    assert!(events.iter().any(|(_, event)| event["type"] == "summary"));
+    assert_eq!(events[events.len() - 1].1["text"], "Short.");
+}
 
-    let mut follower = Follower::new(&runs, run).relay(&relay);
-    follower.next().await.unwrap();
-    assert_eq!(to_value(follower.next().await.unwrap().unwrap().1).unwrap()["text"], "One");
-    while driven.next().await.is_some() {}
-    drop(feed);
-    assert_eq!(read(follower).await[0].1["text"], " two");
+#[tokio::test]
+async fn what_a_caller_adds_holds_wherever_the_run_goes_on() {
+    let (runs, weather) = (MemoryJournal::new(), json!({"name": "weather"}));
+    let call = || Reply::call("weather", json!({}));
+    let model = ScriptedModel::new([call(), call(), "Rain.".into()]);
+    let agent = Agent::builder("desk", &model).build().unwrap();
+    let input = depute::Input::from("Go").caller_tool(&weather).parameter("seed", 7);
+    let first = Way::Whole.paused(agent.run(input).journal(&runs)).await;
+    let second =
+        Way::Whole.paused(agent.resume(&runs, first.id).result(&first.waiting[0].id, "?")).await;
+    second.resume().result(&second.waiting[0].id, "Rain.").await.unwrap();
+    assert!(model.requests().iter().all(|request| request.brief().parameters["seed"] == 7));
+    let recording = depute::Recording::load(&runs, first.id).await.unwrap();
+    assert_eq!(agent.replay(&recording).text().await.unwrap(), "Rain.");
 }
 
 #[tokio::test]

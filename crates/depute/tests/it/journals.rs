@@ -29,6 +29,24 @@ impl Shelf {
         Self { journal, _folder: Some(folder) }
     }
 
+    /// In a schema of its own.
+    async fn postgres() -> Self {
+        let (url, schema) = (std::env::var("DEPUTE_POSTGRES").unwrap(), fastrand::u64(..));
+        let create = format!("CREATE SCHEMA test_{schema}");
+        assert!(
+            std::process::Command::new("psql")
+                .args([&url, "-qc", &create])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let url = format!("{url}?options=-csearch_path%3Dtest_{schema}");
+        Self {
+            journal: Arc::new(depute::PostgresJournal::connect(&url).await.unwrap()),
+            _folder: None,
+        }
+    }
+
     async fn list(&self, query: Query) -> Vec<(String, Status)> {
         let runs = self.journal.runs(&query).await.unwrap();
         runs.iter().map(|run| (run.prompt.to_string(), run.status)).collect()
@@ -75,7 +93,7 @@ async fn interrupt(run: Run, hanging: &Notify) {
 }
 
 for_each! {
-    Shelf, {memory: Shelf::memory(), sqlite: Shelf::sqlite()},
+    Shelf, {memory: Shelf::memory(), sqlite: Shelf::sqlite(), #[ignore = "scripts/check_cluster runs it"] postgres: Shelf::postgres().await},
 
     async fn runs_are_listed_by_status_and_the_latest_first(shelf) {
         let (hanging, journal) = (Arc::default(), &shelf.journal);
@@ -91,6 +109,24 @@ for_each! {
         for run in all {
             assert_eq!(shelf.list(Query::new().status(run.1)).await, [run]);
         }
+    }
+
+    async fn runs_are_searched_paged_and_read_from_a_position(shelf) {
+        let (clerk, journal) = (clerk(&Arc::default()), &shelf.journal);
+        let mut ids = Vec::new();
+        for prompt in ["Ärger\0 one", "100%", "ärger two"] {
+            ids.push(Way::Whole.done(clerk.run(prompt).journal(journal)).await.id);
+        }
+        let find = async |search: &str, before| {
+            let mut query = Query::new();
+            (query.search, query.before) = (Some(search.into()), before);
+            Vec::from_iter(journal.runs(&query).await.unwrap().iter().map(|run| run.id))
+        };
+        assert_eq!(find("ÄRGER", None).await, [ids[2], ids[0]]);
+        assert_eq!(find("clerk", Some(ids[2])).await, [ids[1], ids[0]]);
+        assert_eq!(find("%", None).await, [ids[1]]);
+        assert_eq!(shelf.list(Query::new().run(ids[1])).await, [("100%".into(), Status::Done)]);
+        assert_eq!(journal.load_from(ids[0], 2).await.unwrap(), journal.load(ids[0]).await.unwrap()[2..]);
     }
 
     async fn a_live_run_is_neither_taken_over_nor_deleted_and_a_dropped_one_is_free(shelf) {

@@ -11,14 +11,15 @@ use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use presence::Presence;
-use rows::{Packed, Rows};
+use rows::Rows;
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 use worker::{Job, Worker};
 
+use super::packed::Packed;
 use super::{Change, Journal, Query, RunInfo};
 use crate::log::Entry;
-use crate::{Error, ErrorKind, Failure, RunId, lock};
+use crate::{Error, ErrorKind, Failure, Relay, RunId, lock};
 
 /// A journal in a file, which any number of processes on one machine can share. Clones share it.
 ///
@@ -42,6 +43,7 @@ pub struct SqliteJournal(Arc<Inner>);
 struct Inner {
     worker: Mutex<Option<Worker>>,
     place: Arc<Place>,
+    relay: Relay,
 }
 
 /// What outlasts a connection.
@@ -65,7 +67,7 @@ impl SqliteJournal {
             Arc::new(Place { presence: Presence::beside(&path), path, releases: Mutex::default() });
         let connection = file::connect(&place).map_err(|fault| fault.about(given))?;
         let worker = Worker::start(place.clone(), Some(connection))?;
-        Ok(Self(Arc::new(Inner { worker: Mutex::new(Some(worker)), place })))
+        Ok(Self(Arc::new(Inner { worker: Mutex::new(Some(worker)), place, relay: Relay::new() })))
     }
 
     /// Finishes the work in hand and lets go of the database, as dropping the last clone does. The
@@ -114,7 +116,7 @@ impl SqliteJournal {
         let packed = self.with_connection(move |connection, place| {
             Rows(&*connection.transaction()?, place).load(run, from, with_earlier)
         });
-        packed.await?.unpack().map_err(|fault| self.fault(fault))
+        packed.await?.unpack().map_err(|error| self.fault(error.into()))
     }
 
     fn fault(&self, fault: Fault) -> Failure {
@@ -126,7 +128,7 @@ impl SqliteJournal {
 impl Journal for SqliteJournal {
     async fn append(&self, change: Change<'_>) -> Result<(), Failure> {
         let Change { run, writer, position, entries } = change;
-        let packed = Packed::new(entries).map_err(|fault| self.fault(fault))?;
+        let packed = Packed::new(entries).map_err(|error| self.fault(error.into()))?;
         let addition = rows::Addition { run: run.clone(), writer, position, packed };
         self.ask(|reply| Job::Append(Box::new(addition), reply)).await
     }
@@ -144,7 +146,11 @@ impl Journal for SqliteJournal {
     }
 
     async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
-        self.read(run, position, false).await
+        self.read(run, position, position == 0).await
+    }
+
+    fn relay(&self) -> Option<&Relay> {
+        Some(&self.0.relay)
     }
 
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {

@@ -1,65 +1,14 @@
 //! Runs and their entries, as rows.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use rusqlite::{Connection, OptionalExtension, Row, params};
-use serde::Serialize;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{Fault, Place, messages};
+use crate::RunId;
+use crate::journal::packed::Packed;
 use crate::journal::{Query, RunInfo, Status, busy, check};
-use crate::log::{Entry, Record, Start};
-use crate::{Message, RunId};
-
-/// Entries as JSON. The messages that a run starts from are apart, so that they can be shared.
-#[derive(Default)]
-pub(super) struct Packed {
-    records: Vec<(i64, String)>,
-    earlier: Vec<String>,
-    input: Vec<String>,
-}
-
-impl Packed {
-    pub(super) fn new(entries: &[Entry]) -> Result<Self, Fault> {
-        let mut packed = Self::default();
-        for Entry { at, record } in entries {
-            let json = match record {
-                Record::Started(start) => {
-                    let mut start = Start::clone(start);
-                    let shared = start.messages.len().saturating_sub(1);
-                    packed.earlier = encode(start.earlier.drain(..))?;
-                    packed.input = encode(start.messages.drain(..shared))?;
-                    serde_json::to_string(&Record::Started(start.into()))?
-                }
-                _ => serde_json::to_string(record)?,
-            };
-            packed.records.push((at.cast_signed(), json));
-        }
-        Ok(packed)
-    }
-
-    pub(super) fn unpack(self) -> Result<Vec<Entry>, Fault> {
-        let entry = |(at, json): (i64, String)| {
-            Ok(Entry { at: at.cast_unsigned(), record: serde_json::from_str(&json)? })
-        };
-        let mut entries = self.records.into_iter().map(entry).collect::<Result<Vec<_>, Fault>>()?;
-        if let Some(Entry { record: Record::Started(start), .. }) = entries.first_mut() {
-            let start = Arc::make_mut(start);
-            start.earlier = decode(&self.earlier)?;
-            start.messages.splice(..0, decode(&self.input)?);
-        }
-        Ok(entries)
-    }
-}
-
-fn encode(messages: impl Iterator<Item = impl Serialize>) -> serde_json::Result<Vec<String>> {
-    messages.map(|message| serde_json::to_string(&message)).collect()
-}
-
-fn decode(messages: &[String]) -> serde_json::Result<Vec<Message>> {
-    messages.iter().map(|json| serde_json::from_str(json)).collect()
-}
 
 /// SQLite checks the shape of its pages, but not what they hold. The seed stands for where the
 /// text belongs, so that a damaged link cannot lead into another user's conversation.

@@ -18,7 +18,8 @@ macro_rules! for_each {
             for_each!($variants);
         }
     )*};
-    ({$($variant:ident: $value:expr),*}) => {$(
+    ({$($(#[$mark:meta])* $variant:ident: $value:expr),*}) => {$(
+        $(#[$mark])*
         #[tokio::test]
         async fn $variant() {
             test($value).await;

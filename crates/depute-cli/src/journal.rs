@@ -1,0 +1,99 @@
+//! Which journal a command uses.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use clap::Args;
+use depute::{Error, Journal, Query, Recording, SqliteJournal};
+
+use crate::mistake;
+
+const LATEST: &str = "latest";
+
+pub(crate) type AnyJournal = Arc<dyn Journal>;
+
+#[derive(Args)]
+pub(crate) struct JournalOptions {
+    /// The journal: a file or a postgres:// URL [default: DEPUTE_DB, else depute/runs.db in your data folder]
+    #[arg(long, value_name = "PATH_OR_URL")]
+    db: Option<PathBuf>,
+    #[cfg(feature = "postgres")]
+    #[arg(skip)]
+    postgres: tokio::sync::OnceCell<depute::PostgresJournal>,
+}
+
+impl JournalOptions {
+    pub(crate) fn named(&self) -> Option<PathBuf> {
+        let variable = || std::env::var_os("DEPUTE_DB").filter(|v| !v.is_empty()).map(Into::into);
+        let named = self.db.clone().or_else(variable)?;
+        let file = named.to_str().and_then(|url| url.strip_prefix("sqlite://"));
+        Some(file.map_or(named.clone(), Into::into))
+    }
+
+    fn postgres_url(&self) -> Option<String> {
+        let url = self.named()?.into_os_string().into_string().ok();
+        url.filter(|url| url.starts_with("postgres://") || url.starts_with("postgresql://"))
+    }
+
+    #[cfg(feature = "postgres")]
+    pub(crate) async fn postgres(&self) -> Result<Option<&depute::PostgresJournal>, Error> {
+        let Some(url) = self.postgres_url() else { return Ok(None) };
+        self.postgres.get_or_try_init(|| depute::PostgresJournal::connect(&url)).await.map(Some)
+    }
+
+    /// Opens the journal, and makes it if there is none.
+    pub(crate) async fn create(&self) -> Result<AnyJournal, Error> {
+        #[cfg(feature = "postgres")]
+        if let Some(journal) = self.postgres().await? {
+            return Ok(Arc::new(journal.clone()));
+        }
+        if self.postgres_url().is_some() {
+            return Err(mistake(
+                "this build has no Postgres; install it with `--features postgres`",
+            ));
+        }
+        let path = self.named().or_else(|| Some(dirs::data_local_dir()?.join("depute/runs.db")));
+        let path =
+            path.ok_or_else(|| mistake("there is no data folder; name a journal with --db"))?;
+        Ok(Arc::new(SqliteJournal::open(path)?))
+    }
+
+    /// The same, but a name that is mistyped is not taken for an empty journal.
+    pub(crate) async fn open(&self) -> Result<AnyJournal, Error> {
+        match self.named().filter(|path| !path.exists() && !is_url(path)) {
+            Some(path) => Err(mistake(format!("there is no journal at {}", path.display()))),
+            None => self.create().await,
+        }
+    }
+
+    /// A run in the journal, or an exported one by its path.
+    pub(crate) async fn recording(&self, run: &str) -> Result<Recording, Error> {
+        match run != LATEST && Path::new(run).is_file() {
+            true => Recording::open(run),
+            false => stored(&self.open().await?, run).await,
+        }
+    }
+
+    /// The option as it must be given again, if it was given. A URL may hold a password.
+    pub(crate) fn words(&self) -> impl Iterator<Item = String> {
+        let shown = |path: &PathBuf| match self.postgres_url().is_some() {
+            true => "URL".into(),
+            false => path.display().to_string(),
+        };
+        self.db.iter().flat_map(move |path| ["--db".into(), shown(path)])
+    }
+}
+
+fn is_url(path: &Path) -> bool {
+    path.to_string_lossy().contains("://")
+}
+
+/// A run by its id, or the last to start.
+pub(crate) async fn stored(journal: &AnyJournal, run: &str) -> Result<Recording, Error> {
+    let id = match run {
+        LATEST => journal.runs(&Query::new().limit(1)).await?.first().map(|run| run.id),
+        _ => run.parse().ok(),
+    };
+    let unknown = || mistake(format!("there is no run `{run}`; `depute runs` lists their ids"));
+    Recording::load(journal, id.ok_or_else(unknown)?).await
+}

@@ -1,0 +1,131 @@
+//! The same teams on many machines. Postgres has the logs, and Temporal says which worker drives which.
+//!
+//! Only a run's id passes through Temporal. A caller stores the run's start or its answers, and
+//! wakes a workflow, whose one activity is the ordinary driver.
+
+mod worker;
+mod workflow;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use depute::{
+    Agent, Error, ErrorKind, Failure, Journal, PostgresJournal, RunId, Workers, async_trait,
+};
+use temporalio_client::{Client, ClientOptions, ConnectionOptions, WorkflowStartOptions};
+use temporalio_common::envconfig::load_client_config_profile;
+use tokio::time::{sleep, timeout};
+pub use worker::Worker;
+
+use crate::workflow::DeputeRun;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long a caller waits for a Temporal that has gone away.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+/// A team's workers. Give it to [`Run::on`](depute::Run::on), or make one [`Worker`] of them.
+#[derive(Clone)]
+pub struct Cluster {
+    lead: Agent,
+    journal: PostgresJournal,
+    client: Client,
+    queue: String,
+}
+
+impl Cluster {
+    /// Connects to Temporal at `HOST:PORT`, or where its usual variables and profile say. Those
+    /// also give the namespace, TLS and the API key.
+    pub async fn connect(
+        lead: &Agent,
+        journal: &PostgresJournal,
+        address: Option<&str>,
+    ) -> Result<Self, Error> {
+        let wrong = |error| Failure::setup(format!("Temporal's settings: {error}"));
+        let mut profile = load_client_config_profile(Default::default(), None).map_err(wrong)?;
+        profile.address = address.map(Into::into).or(profile.address);
+        let options = ClientOptions::new(profile.namespace.as_deref().unwrap_or("default")).build();
+        let connection = ConnectionOptions::try_from(profile).map_err(wrong)?;
+        let place = connection.target.origin().ascii_serialization();
+        let connected = match timeout(CONNECT_TIMEOUT, Client::connect(connection, options)).await {
+            Ok(connected) => connected.map_err(|error| root_cause(&error)),
+            Err(_) => Err("it is silent".into()),
+        };
+        let client =
+            connected.map_err(|cause| away(format!("at {place} cannot be reached: {cause}")))?;
+        // Workers of another database must not take these runs, even in the same namespace.
+        let queue = format!("depute-{}-{}", lead.name(), journal.id());
+        Ok(Self { lead: lead.clone(), journal: journal.clone(), client, queue })
+    }
+
+    /// Names the task queue, for teams in one journal whose leads have the same name.
+    #[must_use]
+    pub fn task_queue(self, name: impl Into<String>) -> Self {
+        Self { queue: name.into(), ..self }
+    }
+
+    /// The task queue's name.
+    pub fn queue(&self) -> &str {
+        &self.queue
+    }
+}
+
+#[async_trait]
+impl Workers for Cluster {
+    fn journal(&self) -> Arc<dyn Journal> {
+        Arc::new(self.journal.for_workers())
+    }
+
+    async fn wake(&self, run: RunId) -> Result<(), Failure> {
+        let mut cause = "it is silent".to_owned();
+        let tries = async {
+            loop {
+                let options =
+                    WorkflowStartOptions::new(&self.queue, format!("depute-{run}")).build();
+                let (workflow, signal) = (DeputeRun::run, DeputeRun::wake);
+                match self
+                    .client
+                    .signal_with_start_workflow(workflow, run.to_string(), signal, (), options)
+                    .await
+                {
+                    Ok(_) => break true,
+                    Err(error) => {
+                        cause = root_cause(&error);
+                        if is_refusal(&error) {
+                            break false;
+                        }
+                    }
+                }
+                sleep(Duration::from_secs(1)).await;
+            }
+        };
+        match timeout(PATIENCE, tries).await {
+            Ok(true) => Ok(()),
+            _ => Err(away(format!("did not take run {run}: {cause}"))),
+        }
+    }
+
+    async fn revoke(&self, run: RunId, failure: Failure) -> Result<bool, Failure> {
+        self.journal.revoke(run, failure).await
+    }
+}
+
+/// Such as an unknown namespace or a wrong key, for which waiting is no use.
+fn is_refusal(error: &temporalio_client::errors::WorkflowStartError) -> bool {
+    use temporalio_client::errors::WorkflowStartError::Rpc;
+    use temporalio_client::tonic::Code::*;
+    matches!(error, Rpc(status)
+        if matches!(status.code(), NotFound | InvalidArgument | PermissionDenied | Unauthenticated))
+}
+
+fn away(what: String) -> Failure {
+    Failure::new(ErrorKind::Unavailable, format!("Temporal {what}"))
+}
+
+fn root_cause(error: &(dyn std::error::Error + 'static)) -> String {
+    let root =
+        std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error);
+    match root.downcast_ref::<temporalio_client::tonic::Status>() {
+        Some(status) => status.message().into(),
+        None => root.to_string(),
+    }
+}

@@ -1,0 +1,224 @@
+//! A process that drives runs.
+#![expect(unreachable_pub, reason = "Temporal's macros need these to be public")]
+
+use std::future::poll_fn;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::Poll;
+use std::time::{Duration, Instant, SystemTime};
+
+use depute::{Claim, Error, ErrorKind, Event, Failure, Run, RunId, StreamExt};
+use temporalio_macros::activities;
+use temporalio_sdk::activities::{ActivityContext, ActivityError};
+use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
+use temporalio_sdk::{Runtime, WorkerOptions};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use crate::workflow::{ATTEMPTS, DeputeRun};
+use crate::{Cluster, away, root_cause};
+
+const MAX_RUNS: usize = 200;
+/// How often a run's claim is checked, and Temporal is told that we live.
+const PULSE: Duration = Duration::from_secs(1);
+/// A run is not touched on a check that is older. Temporal waits longer before it tries another worker.
+const LEASE: Duration = Duration::from_secs(4);
+/// Under the 30 seconds after which Kubernetes kills.
+const GRACE: Duration = Duration::from_secs(25);
+
+type Preparation = dyn Fn(Run, RunId) -> Run + Send + Sync;
+
+/// One of a [`Cluster`]'s workers.
+#[must_use]
+pub struct Worker {
+    cluster: Cluster,
+    prepare: Box<Preparation>,
+    max_runs: usize,
+}
+
+impl Worker {
+    /// A worker for the cluster's team.
+    pub fn new(cluster: &Cluster) -> Self {
+        Self { cluster: cluster.clone(), prepare: Box::new(|run, _| run), max_runs: MAX_RUNS }
+    }
+
+    /// Gives each run its dependencies, hooks or overrides, whenever this worker takes it up.
+    pub fn prepare(self, prepare: impl Fn(Run, RunId) -> Run + Send + Sync + 'static) -> Self {
+        Self { prepare: Box::new(prepare), ..self }
+    }
+
+    /// The most runs that it drives at once. The default is 200.
+    pub fn max_runs(self, runs: usize) -> Self {
+        Self { max_runs: runs, ..self }
+    }
+
+    /// Works until `signal` completes. Then it gives model calls and tools 25 seconds to end, and
+    /// leaves its runs to the others. Await it in `main` or `block_on`, since it is not `Send`.
+    pub async fn work_until(self, signal: impl Future<Output = ()>) -> Result<(), Error> {
+        let Self { cluster, prepare, max_runs } = self;
+        if max_runs == 0 {
+            return Err(Failure::setup("the most runs at once must be at least 1").into());
+        }
+        cluster.lead.warm_up().await?;
+        let failed = |error: &(dyn std::error::Error + 'static)| {
+            Error::from(away(format!("refused the worker: {}", root_cause(error))))
+        };
+        let (client, queue, draining) =
+            (cluster.client.clone(), cluster.queue.clone(), CancellationToken::new());
+        let slots = || FixedSizeSlotSupplier::new(max_runs.max(2));
+        let tuner = TunerHolder::builder()
+            .activity_task_slot_supplier(FixedSizeSlotSupplier::new(max_runs))
+            .workflow_task_slot_supplier(slots())
+            .local_activity_task_slot_supplier(slots())
+            .nexus_task_slot_supplier(slots());
+        let options = WorkerOptions::new(queue)
+            .tuner(tuner.build())
+            // A workflow is a few events, and one that sticks to a dead worker waits for it.
+            .max_cached_workflows(0)
+            .max_heartbeat_throttle_interval(PULSE * 3)
+            .register_activities(Shift { cluster, prepare, draining: draining.clone() })
+            .register_workflow::<DeputeRun>()
+            .map_err(|error| failed(&error))?;
+        let runtime = Runtime::from_current_tokio(Default::default()).map_err(|e| failed(&e))?;
+        let mut worker = temporalio_sdk::Worker::new(&runtime, client, options.build())
+            .map_err(|e| failed(&e))?;
+        let stop_polling = worker.shutdown_handle();
+        let drained = async {
+            signal.await;
+            stop_polling();
+            draining.cancel();
+            // Temporal itself may be away.
+            sleep(GRACE + PULSE * 3).await;
+        };
+        tokio::select! {
+            ended = worker.run() => ended.map_err(|error| failed(&error)),
+            () = drained => Ok(()),
+        }
+    }
+}
+
+pub struct Shift {
+    cluster: Cluster,
+    prepare: Box<Preparation>,
+    draining: CancellationToken,
+}
+
+#[activities]
+impl Shift {
+    /// Drives a run until it stops, and says whether it may be left unfinished.
+    #[activity(name = "depute.drive")]
+    pub async fn drive(
+        self: Arc<Self>,
+        context: ActivityContext,
+        run: String,
+    ) -> Result<bool, ActivityError> {
+        let (run, stop) = (run.parse()?, self.draining.child_token());
+        // By the server's clock, so that a worker which slept through its turn cannot get ahead.
+        let turn = context
+            .info()
+            .started_time
+            .and_then(|at| at.duration_since(SystemTime::UNIX_EPOCH).ok());
+        let turn = turn.map_or(1, |since| since.as_micros() as i64);
+        let overdue = async {
+            tokio::select! {
+                () = stop.cancelled() => {}
+                () = context.cancelled() => stop.cancel(),
+            }
+            sleep(GRACE).await;
+        };
+        tokio::select! {
+            ended = self.take_turn(run, turn, &stop) => Ok(ended?),
+            () = overdue => Ok(true),
+            never = keep_beating(&context) => never,
+        }
+    }
+
+    /// Ends a run that no worker could, so that its callers do not wait for ever.
+    #[activity(name = "depute.abandon")]
+    pub async fn abandon(
+        self: Arc<Self>,
+        context: ActivityContext,
+        given: (String, bool),
+    ) -> Result<bool, ActivityError> {
+        let failure = match given.1 {
+            true => Failure::new(ErrorKind::Cancelled, "the run was cancelled in Temporal"),
+            false => away(format!(
+                "gave up after {ATTEMPTS} attempts; see its history and the workers' logs"
+            )),
+        };
+        tokio::select! {
+            revoked = self.cluster.journal.revoke(given.0.parse()?, failure) => Ok(revoked?),
+            never = keep_beating(&context) => never,
+        }
+    }
+}
+
+async fn keep_beating(context: &ActivityContext) -> Result<bool, ActivityError> {
+    loop {
+        sleep(PULSE).await;
+        context.record_heartbeat(()).await?;
+    }
+}
+
+impl Shift {
+    async fn take_turn(
+        &self,
+        run: RunId,
+        turn: i64,
+        stop: &CancellationToken,
+    ) -> Result<bool, Failure> {
+        let Cluster { lead, journal, .. } = &self.cluster;
+        // Waiting for the database here spends no attempt.
+        let (claim, checked) = loop {
+            let asked = Instant::now();
+            match journal.claim(run, turn).await {
+                Ok(Some(claim)) => break (claim, Mutex::new(asked)),
+                Ok(None) => return Ok(false),
+                Err(failure) if failure.kind == ErrorKind::Journal && asked.elapsed() > LEASE => {}
+                Err(failure) => return Err(failure),
+            }
+        };
+        let driving = (self.prepare)(lead.resume(&claim.journal, run), run);
+        let mut events = driving.stop_on(stop.clone().cancelled_owned()).stream();
+        // Once the lease is out, nothing is begun until the claim has been checked again.
+        let ending = poll_fn(|cx| {
+            while checked.lock().unwrap_or_else(PoisonError::into_inner).elapsed() < LEASE {
+                match std::task::ready!(events.poll_next_unpin(cx)) {
+                    Some(Event::Failed(error)) => return Poll::Ready(Some(error)),
+                    Some(Event::Done(_) | Event::Paused(_)) | None => return Poll::Ready(None),
+                    Some(_) => {}
+                }
+            }
+            Poll::Pending
+        });
+        // The check goes first, so that the run is polled whenever its lease has been renewed.
+        let error = tokio::select! {
+            biased;
+            () = until_lost(&claim, &checked) => return Ok(true),
+            error = ending => error,
+        };
+        match error.map(|error| Failure::new(error.kind(), error.to_string())) {
+            Some(failure) if failure.kind == ErrorKind::Journal => Err(failure),
+            // A team that cannot take the run up has logged nothing.
+            Some(failure) if failure.kind == ErrorKind::Setup => {
+                claim.journal.revoke(run, failure.within("at the worker")).await.map(|_| false)
+            }
+            Some(failure) => Ok(matches!(
+                failure.kind,
+                ErrorKind::Cancelled | ErrorKind::Stale | ErrorKind::Busy
+            )),
+            None => Ok(false),
+        }
+    }
+}
+
+async fn until_lost(claim: &Claim, checked: &Mutex<Instant>) {
+    loop {
+        sleep(PULSE).await;
+        let asked = Instant::now();
+        match claim.holds().await {
+            Ok(true) => *checked.lock().unwrap_or_else(PoisonError::into_inner) = asked,
+            Ok(false) => return,
+            Err(_) => {}
+        }
+    }
+}

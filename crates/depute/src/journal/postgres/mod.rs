@@ -1,0 +1,308 @@
+//! The journal in Postgres, for processes on many machines.
+
+mod address;
+mod claim;
+mod link;
+
+use std::sync::Arc;
+
+use address::Address;
+use async_trait::async_trait;
+pub use claim::Claim;
+use deadpool_postgres::Object;
+use link::Link;
+use tokio_postgres::Row;
+use tokio_postgres::types::{ToSql, Type};
+
+use super::packed::Packed;
+use super::{Change, Journal, Query, RunInfo, Status, busy, check};
+use crate::background::Background;
+use crate::log::Entry;
+use crate::{Error, ErrorKind, Failure, Relay, RunId};
+
+/// Each makes the format of its number from the one before.
+const MIGRATIONS: [&str; 1] = [include_str!("format-1.sql")];
+const FORMAT: i32 = MIGRATIONS.len() as i32;
+
+type Value = Box<dyn ToSql + Send + Sync>;
+
+/// A journal in a Postgres database, version 13 or later. Clones share its connections.
+///
+/// While the database is away, its methods wait for up to a minute.
+#[derive(Clone, Debug)]
+pub struct PostgresJournal {
+    link: Arc<Background<Link>>,
+    relay: Relay,
+    id: Arc<str>,
+    role: Role,
+}
+
+/// Who holds a run that this journal leaves running.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Role {
+    /// This process, while it lives.
+    Driver,
+    /// The workers, of which any may claim it.
+    Caller,
+    /// The worker with this claim, until another has a later one.
+    Worker(i64),
+}
+
+impl PostgresJournal {
+    /// Connects to `postgres://USER:PASSWORD@HOST:PORT/DATABASE`, and makes or upgrades its tables.
+    ///
+    /// The URL may have `sslmode`, `sslrootcert` and `pool_size`. By default, any host but this
+    /// machine must show a valid certificate.
+    pub async fn connect(url: &str) -> Result<Self, Error> {
+        let wrong = |fault| Error::setup(format!("the journal's URL is not valid: {fault}"));
+        let link = Arc::new(Background::new(Address::parse(url).map_err(wrong)?));
+        let relay = Relay::through(link.clone());
+        let journal = Self { link, relay, id: "".into(), role: Role::Driver };
+        match journal.perform(|client, _| migrate(client)).await? {
+            (FORMAT, id) => Ok(Self { id: id.into(), ..journal }),
+            (newer, _) => Err(journal
+                .fault(format!(
+                    "has the newer format {newer}, and this version reads up to {FORMAT}; upgrade Depute"
+                ))
+                .into()),
+        }
+    }
+
+    /// A few characters that tell this database's journal from any other.
+    pub fn id(&self) -> &str {
+        &self.id
+    }
+
+    /// Work goes on if its caller leaves, so a write is never cut in two.
+    async fn perform<
+        T: Send + 'static,
+        F: Future<Output = Result<T, tokio_postgres::Error>> + Send,
+    >(
+        &self,
+        work: impl Fn(Object, i64) -> F + Send + Sync + 'static,
+    ) -> Result<T, Failure> {
+        let task = self.link.spawn(|link| async move {
+            let _turn = link.order.read().await;
+            link.patiently(|client| work(client, link.process)).await
+        });
+        let ended = async { task?.await.map_err(|error| format!("lost its thread: {error}"))? };
+        ended.await.map_err(|what| self.fault(what))
+    }
+
+    /// Runs one prepared statement.
+    async fn query(
+        &self,
+        statement: &'static str,
+        values: Vec<Value>,
+    ) -> Result<Vec<Row>, Failure> {
+        let values = Arc::new(values);
+        self.perform(move |client, _| run(client, statement, values.clone(), None)).await
+    }
+
+    async fn read(
+        &self,
+        run: RunId,
+        from: usize,
+        with_earlier: bool,
+    ) -> Result<Vec<Entry>, Failure> {
+        let statement = "SELECT length, depute_conversation(CASE WHEN $3 THEN earlier END),
+            depute_conversation(CASE WHEN $2::bigint = 0 THEN input END), times, records
+            FROM depute_runs, LATERAL (
+                SELECT array_agg(at ORDER BY place) times, array_agg(record ORDER BY place) records
+                FROM depute_entries WHERE run = number AND place >= $2) log
+            WHERE id = $1";
+        let values: Vec<Value> =
+            vec![Box::new(run.to_string()), Box::new(from as i64), Box::new(with_earlier)];
+        let Some(row) = self.query(statement, values).await?.pop() else { return Ok(Vec::new()) };
+        let unpack = || -> Result<_, Box<dyn std::error::Error>> {
+            let times: Option<Vec<i64>> = row.try_get(3)?;
+            let records: Option<Vec<String>> = row.try_get(4)?;
+            let records =
+                Vec::from_iter(times.into_iter().flatten().zip(records.into_iter().flatten()));
+            if records.len() != (row.try_get::<_, i64>(0)? as usize).saturating_sub(from) {
+                return Err(format!("run {run} lacks some of its records").into());
+            }
+            Ok(Packed { records, earlier: row.try_get(1)?, input: row.try_get(2)? }.unpack()?)
+        };
+        unpack().map_err(|error| self.damaged(error))
+    }
+
+    fn fault(&self, what: String) -> Failure {
+        Failure::new(
+            ErrorKind::Journal,
+            format!("the journal at {} {what}", self.link.settings.label),
+        )
+    }
+
+    fn damaged(&self, how: impl std::fmt::Display) -> Failure {
+        self.fault(format!("is damaged ({how}); restore it from a backup"))
+    }
+}
+
+async fn run(
+    client: Object,
+    statement: &str,
+    values: Arc<Vec<Value>>,
+    last: Option<i64>,
+) -> Result<Vec<Row>, tokio_postgres::Error> {
+    let values = values.iter().map(|value| &**value as &(dyn ToSql + Sync));
+    let values = Vec::from_iter(values.chain(last.iter().map(|last| last as _)));
+    client.query(&client.prepare_cached(statement).await?, &values).await
+}
+
+/// Returns the journal's format and id. One that is up to date needs no right to change tables.
+async fn migrate(mut client: Object) -> Result<(i32, String), tokio_postgres::Error> {
+    let transaction = client.transaction().await?;
+    let alone = "SET LOCAL idle_in_transaction_session_timeout = '10s';
+        SELECT pg_advisory_xact_lock(1147498612, 0)";
+    transaction.batch_execute(alone).await?;
+    let (exists, read) =
+        ("SELECT to_regclass('depute_format') IS NOT NULL", "SELECT * FROM depute_format");
+    let version: i32 = match transaction.query_one(exists, &[]).await?.try_get(0)? {
+        true => transaction.query_one(read, &[]).await?.try_get(0)?,
+        false => 0,
+    };
+    for migration in MIGRATIONS.iter().skip(version as usize) {
+        transaction.batch_execute(migration).await?;
+    }
+    let row = transaction.query_one(read, &[]).await?;
+    transaction.commit().await?;
+    Ok((row.try_get(0)?, row.try_get(1)?))
+}
+
+fn causes(error: &tokio_postgres::Error) -> String {
+    match (error.as_db_error(), std::error::Error::source(error)) {
+        (Some(refusal), _) => refusal.message().into(),
+        (None, Some(cause)) => format!("{error}: {cause}"),
+        (None, None) => error.to_string(),
+    }
+}
+
+/// Postgres cannot hold a zero byte.
+fn searchable(text: &str) -> String {
+    text.to_lowercase().replace('\0', " ")
+}
+
+fn quoted(text: &str) -> String {
+    serde_json::Value::from(text).to_string()
+}
+
+#[async_trait]
+impl Journal for PostgresJournal {
+    async fn append(&self, change: Change<'_>) -> Result<(), Failure> {
+        let Change { run: info, writer, position, entries } = change;
+        let Packed { records, earlier, input } =
+            Packed::new(entries).map_err(|e| self.damaged(e))?;
+        let (times, records): (Vec<_>, Vec<_>) = records.into_iter().unzip();
+        let RunInfo { id, agent, prompt, session, .. } = info;
+        let search = format!("{id}\n{agent}\n{}\n{prompt}", session.as_deref().unwrap_or_default());
+        let values: Arc<Vec<Value>> = Arc::new(vec![
+            Box::new(FORMAT),
+            Box::new(id.to_string()),
+            Box::new(info.status.as_str()),
+            Box::new(session.as_deref().map(quoted)),
+            Box::new(searchable(&search)),
+            Box::new(serde_json::to_string(info).map_err(|error| self.damaged(error))?),
+            Box::new(writer.cast_signed()),
+            Box::new(if let Role::Worker(claim) = self.role { claim } else { 0 }),
+            Box::new(position as i64),
+            Box::new(times),
+            Box::new(records),
+            Box::new(earlier),
+            Box::new(input),
+        ]);
+        let statement = "SELECT * FROM depute_append($1, $2, $3, $4, $5, $6, $14, $7, $8, $9, $10, $11, $12, $13)";
+        let is_own = self.role == Role::Driver;
+        let append = move |client, process| {
+            run(client, statement, values.clone(), Some(if is_own { process } else { 0 }))
+        };
+        let Some(refusal) = self.perform(append).await?.pop() else { return Ok(()) };
+        match refusal.try_get(0).and_then(|length: i64| Ok((length, refusal.try_get(1)?))) {
+            Ok((length, false)) => check(*id, (position, writer), length as usize, None),
+            _ => Err(busy(*id)),
+        }
+    }
+
+    fn release(&self, id: RunId, writer: u64) {
+        let statement = "UPDATE depute_runs SET status = 'interrupted'
+            WHERE id = $1 AND writer = $2 AND status = 'running'";
+        if self.role != Role::Driver {
+            return;
+        }
+        let values: Arc<Vec<Value>> =
+            Arc::new(vec![Box::new(id.to_string()), Box::new(writer.cast_signed())]);
+        let _ = self.link.spawn(|link| async move {
+            // It is tried until it is done, or the run would stay held as long as we live.
+            loop {
+                let alone = link.order.write().await;
+                if link
+                    .patiently(|client| run(client, statement, values.clone(), None))
+                    .await
+                    .is_ok()
+                {
+                    break;
+                }
+                drop(alone);
+                tokio::time::sleep(std::time::Duration::from_secs(5)).await;
+            }
+        });
+    }
+
+    async fn load(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
+        self.read(run, 0, true).await
+    }
+
+    async fn load_own(&self, run: RunId) -> Result<Vec<Entry>, Failure> {
+        self.read(run, 0, false).await
+    }
+
+    async fn load_from(&self, run: RunId, position: usize) -> Result<Vec<Entry>, Failure> {
+        self.read(run, position, position == 0).await
+    }
+
+    fn relay(&self) -> Option<&Relay> {
+        Some(&self.relay)
+    }
+
+    async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {
+        let statement = "SELECT info, depute_status(status, process) FROM depute_runs
+            WHERE ($1 IS NULL OR id = $1) AND ($2 IS NULL OR session = $2)
+            AND ($3 IS NULL OR status IN ($3, $4) AND depute_status(status, process) = $3)
+            AND ($5 IS NULL OR strpos(search, $5) > 0)
+            AND ($6 IS NULL OR number < (SELECT number FROM depute_runs WHERE id = $6))
+            ORDER BY number DESC LIMIT $7::bigint";
+        let stored_as =
+            query.status.map(|s| if s == Status::Interrupted { Status::Running } else { s });
+        let texts = Arc::new([
+            query.run.map(String::from),
+            query.session.as_deref().map(quoted),
+            query.status.map(|status| status.as_str().into()),
+            stored_as.map(|status| status.as_str().into()),
+            query.search.as_deref().map(searchable),
+            query.before.map(String::from),
+            query.limit.map(|limit| limit.min(u32::MAX as usize).to_string()),
+        ]);
+        // Not prepared, so that each query is planned for the filters that it has.
+        let rows = self.perform(move |client, _| {
+            let texts = texts.clone();
+            async move {
+                let typed = texts.iter().map(|text| (text as &(dyn ToSql + Sync), Type::TEXT));
+                client.query_typed(statement, &Vec::from_iter(typed)).await
+            }
+        });
+        let info = |row: &Row| -> Result<_, Box<dyn std::error::Error>> {
+            let status = row.try_get::<_, &str>(1)?.parse()?;
+            Ok(RunInfo { status, ..serde_json::from_str(row.try_get(0)?)? })
+        };
+        rows.await?.iter().map(|row| info(row).map_err(|error| self.damaged(error))).collect()
+    }
+
+    async fn delete(&self, runs: &[RunId]) -> Result<usize, Failure> {
+        let ids = Vec::from_iter(runs.iter().map(RunId::to_string));
+        let row = self.query("SELECT * FROM depute_delete($1)", vec![Box::new(ids)]).await?.pop();
+        match row.as_ref().and_then(|row| row.try_get::<_, &str>(1).ok()?.parse().ok()) {
+            Some(running) => Err(busy(running)),
+            None => Ok(row.and_then(|row| row.try_get::<_, i64>(0).ok()).unwrap_or(0) as usize),
+        }
+    }
+}

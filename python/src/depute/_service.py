@@ -1,0 +1,95 @@
+"""Servers and workers: runs that the engine starts by itself, in the background."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import contextvars
+import os
+import signal
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from . import _native
+from ._errors import SetupError
+from ._flight import Flight, Work
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+
+def _log(message: str, error: BaseException) -> None:
+    import logging
+
+    logging.getLogger("depute").error(message, exc_info=error)
+
+
+class _ToolErrors(dict[str, Exception]):
+    """No caller is there to read them, so they are logged and not kept."""
+
+    def __setitem__(self, call: str, error: Exception) -> None:
+        _log(f"call {call} raised an exception", error)
+
+
+class _Errands(Flight):
+    """The Python side of all of a server's runs. An exception fails only the run that met it."""
+
+    def _needs_thread(self, work: Work) -> bool:
+        return True
+
+    def _abort(self, question: _native.Question, error: BaseException) -> None:
+        _log("a hook or a model raised an exception", error)
+        question.refuse()
+
+
+class Service:
+    """It works from the moment that it is made, until it is stopped or its `with` block ends."""
+
+    def __init__(
+        self, start: Callable[[_native.Mailbox], _native.Serving], deps: object, keeps_alive: object
+    ) -> None:
+        self._keeps_alive, self._error, self._ended = keeps_alive, "", threading.Event()
+        self._native = start(mailbox := _native.Mailbox(False))
+        service = _Errands(deps, _ToolErrors(), None, uses_threads=True)
+        arguments = (self._deliver, mailbox, service)
+        threading.Thread(target=contextvars.copy_context().run, args=arguments, daemon=True).start()
+        self._process = os.getpid()
+        atexit.register(self.stop)
+
+    def _deliver(self, mailbox: _native.Mailbox, service: _Errands) -> None:
+        with contextlib.ExitStack() as ending:
+            ending.callback(self._ended.set)
+            ending.callback(self._native.stop)
+            ending.enter_context(service)
+            while os.read(mailbox.fileno(), 1):
+                for _, letter in mailbox.take():
+                    if isinstance(letter, str):
+                        self._error = letter
+                        return
+                    if isinstance(letter, (_native.Question, int)):
+                        service.handle(letter)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def stop(self) -> None:
+        """Give model calls and tools some seconds to end. No unfinished run is lost."""
+        atexit.unregister(self.stop)
+        if self._process == os.getpid():
+            self._native.stop()
+            self._ended.wait()
+
+    def wait(self) -> None:
+        """Block until it ends, or until Ctrl-C or SIGTERM stops it."""
+        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as ending:
+            ending.callback(self.stop)
+            if threading.current_thread() is threading.main_thread():
+                usual = signal.signal(signal.SIGTERM, lambda *_: self._native.stop())
+                ending.callback(signal.signal, signal.SIGTERM, usual)
+            self._ended.wait()
+        if self._error:
+            raise SetupError(self._error)

@@ -1,0 +1,176 @@
+"""Runs on real workers, through Temporal and Postgres."""
+
+import asyncio
+import json
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from fleet import sql, temporal
+from served import ANSWER, BINARY, depute, payments, until, write_team
+
+from depute import Agent, Cluster, Context, Paused, PostgresJournal, SetupError, Worker, tool
+from depute.testing import assert_replays, call
+
+
+def last_event(*words):
+    return json.loads(
+        depute(*words, "--temporal", "--json", OPENAI_API_KEY="").stdout.splitlines()[-1]
+    )
+
+
+def test_a_run_waits_for_approval_with_no_worker_and_ends_when_one_starts(hire, database):
+    worker = hire()
+    paused = last_event("run", "team.json", "Pay 500")
+    run, [waiting] = paused["run"], paused["waiting"]
+    history = temporal("workflow", "show", "-w", f"depute-{run}", "--follow", "--detailed")
+    assert "WorkflowExecutionCompleted" in history and "Pay 500" not in history
+    worker.terminate()
+    assert worker.wait(60) == 0
+
+    command = [BINARY, "resume", run, "--approve", waiting["id"], "--temporal"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as resumed:
+        until(lambda: PostgresJournal(database).runs(status="running"))
+        assert "not waiting" in last_event("resume", run, "--approve", waiting["id"])["error"]
+        assert payments() == []
+        hire()
+        assert resumed.stdout.read() == f"{ANSWER}\n"
+    assert payments() == [500]
+    assert_replays(Agent.from_file("team.json"), PostgresJournal(database).load(run))
+
+
+def test_text_streams_from_a_worker_through_a_server(hire, serve, server):
+    seen = threading.Event()
+
+    def reply():
+        yield "One"
+        seen.wait(30)
+        yield " two."
+
+    server.script(reply())
+    hire()
+    request = {
+        "model": "desk",
+        "messages": [{"role": "user", "content": "Hi"}],
+        "stream": True,
+        "seed": 7,
+    }
+    with serve("--temporal").open("POST", "/v1/chat/completions", request) as response:
+        for line in response:
+            if b'"content":"One"' in line:
+                seen.set()
+    assert (seen.is_set(), line, server.requests[0]["seed"]) == (True, b"\n", 7)
+
+
+@pytest.mark.parametrize("through", ["depute", "temporal"])
+def test_cancelling_reaches_the_tool(hire, serve, through):
+    write_team(
+        tools={"pay": {"command": ["sh", "-c", "echo $$ > pid; touch started; exec sleep 99"]}}
+    )
+    hire()
+    run = serve("--temporal").post("/v1/runs", prompt="Pay 1")
+    until(Path("started").exists)
+    other = serve("--temporal")
+    if through == "depute":
+        other.post(f"/v1/runs/{run}/cancel")
+    else:
+        temporal("workflow", "cancel", "-w", f"depute-{run}")
+    assert other.ending(run)["kind"] == "cancelled"
+    until(lambda: not Path(f"/proc/{Path('pid').read_text().strip()}").exists(), 15)
+
+
+def test_a_worker_drains_and_another_goes_on(hire, serve, server):
+    first, served = hire(), serve("--temporal")
+    Path("hold").touch()
+    run = served.post("/v1/runs", prompt="Pay 1")
+    until(Path("started").exists)
+    first.terminate()
+    with pytest.raises(subprocess.TimeoutExpired):
+        first.wait(1)
+    Path("hold").unlink()
+    assert (first.wait(60), len(server.requests)) == (0, 3)
+    hire()
+    assert (served.ending(run)["text"], payments(), len(server.requests)) == (ANSWER, [1], 6)
+
+
+def test_a_worker_that_wakes_up_neither_writes_nor_starts_a_tool(hire, serve, server, database):
+    frozen, answered, follow = threading.Event(), threading.Event(), server.otherwise
+
+    def late(request):
+        sleeper.freeze()
+        frozen.set()
+        return call("pay", amount=13)
+
+    server.script(follow, follow, late, lambda request: answered.wait(60) and follow(request))
+    sleeper, served = hire(), serve("--temporal")
+    run = served.post("/v1/runs", prompt="Pay 1")
+    assert frozen.wait(60)
+    hire()
+    until(lambda: len(server.requests) == 4)
+    length = sql(database, "SELECT length FROM depute_runs")
+    sleeper.thaw()
+    sleeper.terminate()
+    assert sleeper.wait(60) == 0
+    assert sql(database, "SELECT length FROM depute_runs") == length
+    answered.set()
+    assert (served.ending(run)["text"], payments()) == (ANSWER, [1])
+
+
+def test_a_providers_refusal_is_not_tried_again(hire, server):
+    server.otherwise = 401
+    hire()
+    failed = last_event("run", "team.json", "Pay 1")
+    temporal("workflow", "result", "-w", f"depute-{failed['run']}")
+    assert (failed["kind"], len(server.requests)) == ("auth", 1)
+
+
+def test_attempts_are_capped_where_no_reply_can_be_stored(hire, server, database):
+    hire()
+    sql(database, """ALTER TABLE depute_entries ADD CHECK (record NOT LIKE '{"replied%')""")
+    assert "gave up after" in last_event("run", "team.json", "Pay 1")["error"]
+    assert len(server.requests) == 10
+
+
+def test_a_worker_with_another_team_fails_the_run_with_the_cause(hire, database):
+    write_team(agents={"desk": {}})
+    hire()
+    write_team()
+    cluster = Cluster(Agent.from_file("team.json"), database)
+    with pytest.raises(SetupError, match="at the worker.*no agent `clerk`"):
+        Agent.from_file("team.json", agent="clerk").run("Pay 1", on=cluster)
+
+
+def test_a_history_of_20_megabytes_ends(hire, server, database):
+    write_team(tools={"pay": {"command": ["sh", "-c", "yes 0123456789 | head -c 4000000"]}})
+    follow = server.otherwise
+    server.script(follow, follow, *[call("pay")] * 5, "All read.")
+    hire()
+    assert last_event("run", "team.json", "Pay 1")["text"] == "desk: billing: All read."
+    assert int(sql(database, "SELECT sum(length(record)) FROM depute_entries")) > 20_000_000
+
+
+def test_python_tools_run_on_a_python_worker(database, server):
+    @tool(approval=True)
+    async def refund(context: Context[list], order: int) -> str:
+        context.deps.append(order)
+        return "Refunded."
+
+    server.script(call("refund", order=17), lambda request: request["messages"][-1]["content"])
+    agent, ledger = Agent("openai:m", name="desk", tools=[refund]), []
+    cluster = Cluster(agent, database)
+    with pytest.raises(SetupError, match="hooks cannot reach a worker"):
+        agent.run("Go", on=cluster, on_tool_call=print)
+    with Worker(cluster, deps=ledger):
+        with pytest.raises(Paused) as pause:
+            asyncio.run(agent.arun("Go", on=cluster, session="ada"))
+        result = pause.value.resume(approve=pause.value.waiting).result()
+    assert (result.text, result.usage.input_tokens, ledger) == ("Refunded.", 20, [17])
+    assert len(cluster.journal.session("ada").messages) == 4
+
+
+def test_an_unknown_namespace_is_named_and_the_run_can_be_resumed(hire):
+    ran = depute("run", "team.json", "Pay 1", "--temporal", TEMPORAL_NAMESPACE="nowhere")
+    assert (ran.returncode, "nowhere" in ran.stderr) == (1, True)
+    hire()
+    assert last_event("resume", "latest")["text"] == ANSWER
