@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Run Depute's own benchmarks on Linux, and print Markdown tables.
 
-`benches/run.py [PART...]` runs some or all of: rust, python, command, server, cluster, local, build.
+`benches/run.py [PART...]` runs some or all of:
+rust, python, command, server, cluster, local, build.
 """
 
 import json
@@ -164,7 +165,7 @@ def server(folder: Path) -> None:
 def cluster(folder: Path) -> None:
     output("cargo", "build", "--quiet", "--release", "-p", "depute-cli", "--features", "temporal")
     subprocess.run(
-        [sys.executable, ROOT / "benches/cluster.py", DEPUTE, BENCH], cwd=folder, check=True
+        [sys.executable, ROOT / "benches/workers.py", DEPUTE, BENCH], cwd=folder, check=True
     )
 
 

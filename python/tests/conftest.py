@@ -1,9 +1,11 @@
 import contextlib
 import os
+import threading
+from http.server import ThreadingHTTPServer
 
 import pytest
 from served import Served, follow_the_chain, write_team
-from support import Server
+from support import Receiver, Server
 
 
 @pytest.fixture(autouse=True)
@@ -39,3 +41,17 @@ def serve(team):
     """Starts `depute serve` on that team, or another such command."""
     with contextlib.ExitStack() as started:
         yield lambda *words, **variables: started.enter_context(Served(*words, **variables))
+
+
+@pytest.fixture
+def collector(team, monkeypatch):
+    """The bodies that an OTLP receiver on loopback gets."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as receiver:
+        receiver.bodies = []
+        threading.Thread(target=receiver.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setenv(
+            "OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{receiver.server_port}"
+        )
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=ours")
+        yield receiver.bodies
+        receiver.shutdown()

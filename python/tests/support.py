@@ -13,6 +13,7 @@ class Server(ThreadingHTTPServer):
     """Gives the scripted replies in order, and then whatever `otherwise` makes of the request.
 
     A reply is a text, a call, a list of calls, an HTTP status, or a function of the request's body.
+    A tuple is a status, a content type and a body.
     A generator's pieces are streamed as it yields them, and at a piece of None the stream breaks.
     """
 
@@ -44,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             if isinstance(reply, int):
                 self.send(reply, "application/json", json.dumps({"error": {"message": "No."}}))
+            elif isinstance(reply, tuple):
+                self.send(*reply)
             elif inspect.isgenerator(reply):
                 self.send(200, "text/event-stream", "")
                 for piece in reply:
@@ -89,3 +92,14 @@ def render(reply, request):
 
 def event(chunk):
     return f"data: {json.dumps(chunk)}\n\n"
+
+
+class Receiver(BaseHTTPRequestHandler):
+    def do_POST(self):
+        assert (self.path, self.headers["x-team"]) == ("/v1/traces", "ours")
+        self.server.bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response(200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass

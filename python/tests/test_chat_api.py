@@ -152,6 +152,14 @@ def test_a_failure_after_a_payment_is_not_retried_by_the_client(ask, server):
     assert (payments(), len(server.requests)) == ([3], 4)
 
 
+def test_a_client_that_times_out_does_not_start_the_team_again(serve, connect):
+    served = serve()
+    Path("hold").touch()
+    with pytest.raises(openai.ConflictError, match="an earlier try"):
+        connect(served).chat.completions.create(model="desk", messages=[user("Pay 1")], timeout=1)
+    assert len(served.get("/v1/runs")["runs"]) == 1
+
+
 def test_a_corrected_typed_answer_arrives_alone(ask, server):
     class Ticket(pydantic.BaseModel):
         urgent: bool

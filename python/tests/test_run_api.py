@@ -9,6 +9,7 @@ import pytest
 from served import ANSWER, depute, payments, until, write_team
 
 from depute import Agent, Paused, SqliteJournal
+from depute.testing import call
 
 
 def text_of(events):
@@ -234,7 +235,10 @@ def test_a_huge_body_is_refused_unread(serve, path):
 
 def test_a_session_knows_that_a_delegation_waits(serve, server):
     served = serve()
-    served.ending(served.post("/v1/runs", prompt="Pay 500", session="ada"))
+    server.script(
+        server.otherwise, server.otherwise, call("pay", amount=1), call("pay", amount=500)
+    )
+    served.ending(served.post("/v1/runs", prompt="Pay 1", session="ada"))
     server.script("It waits.")
     served.ending(served.post("/v1/runs", prompt="Well?", session="ada"))
     assert "waits for a person's answer" in json.dumps(server.requests[-1])

@@ -3,8 +3,6 @@
 import os
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
@@ -12,30 +10,6 @@ from served import depute
 
 CAPTURE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 PROGRAM = "import depute; depute.Agent.from_file('team.json').run('Pay 42')"
-
-
-class Receiver(BaseHTTPRequestHandler):
-    def do_POST(self):
-        assert (self.path, self.headers["x-team"]) == ("/v1/traces", "ours")
-        self.server.bodies.append(self.rfile.read(int(self.headers["Content-Length"])))
-        self.send_response(200)
-        self.end_headers()
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def collector(team, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Receiver) as receiver:
-        receiver.bodies = []
-        threading.Thread(target=receiver.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv(
-            "OTEL_EXPORTER_OTLP_ENDPOINT", f"http://127.0.0.1:{receiver.server_port}"
-        )
-        monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "x-team=ours")
-        yield receiver.bodies
-        receiver.shutdown()
 
 
 def spans_in(bodies):

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use clap::Args;
-use depute::{Agent, Error, Workers};
+use depute::{Agent, Error, Run, Workers};
 
 use crate::follow::warm_up;
 use crate::journal::JournalOptions;
@@ -66,6 +66,12 @@ impl ClusterOptions {
         temporal
             .chain(self.task_queue.iter().flat_map(|name| ["--task-queue".into(), name.clone()]))
     }
+}
+
+/// Ctrl-C cancels a run on workers too, but a terminal that closes leaves it to them.
+pub(crate) fn placed(run: Run, workers: Option<Arc<dyn Workers>>) -> Result<Run, Error> {
+    let Some(workers) = workers else { return Ok(run) };
+    Ok(run.on(&workers).stop_on(crate::signals::termination()?))
 }
 
 #[cfg(not(feature = "temporal"))]

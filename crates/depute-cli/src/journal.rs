@@ -84,8 +84,9 @@ impl JournalOptions {
     }
 }
 
+/// Or a connection string. Neither is repeated in a message.
 fn is_url(path: &Path) -> bool {
-    path.to_string_lossy().contains("://")
+    ["://", "password=", "host="].iter().any(|sign| path.to_string_lossy().contains(sign))
 }
 
 /// A run by its id, or the last to start.

@@ -17,7 +17,7 @@ mod terminal;
 
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use depute::{Error, ErrorKind, Failure, TeamFile, Telemetry};
 use tokio::runtime::Builder;
 
@@ -60,6 +60,8 @@ enum Cli {
     Worker(cluster::Work),
     /// Print the JSON Schema of team files, for editors
     Schema,
+    /// Print a script that completes this command in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 /// The exit status.
@@ -122,12 +124,19 @@ fn start(cli: Cli) -> Result<Status, Error> {
             Cli::View(command) => done(command.perform().await),
             Cli::Mcp(command) => done(command.perform().await),
             Cli::Worker(command) => done(command.perform().await),
+            Cli::Completions { shell } => done(print_completions(shell)),
             Cli::Schema => done(terminal::print(&format!("{:#}", TeamFile::schema()))),
         }
     });
     // A model or a tool that was cancelled may still be busy on a thread.
     runtime.shutdown_background();
     status
+}
+
+fn print_completions(shell: clap_complete::Shell) -> Result<(), Error> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "depute", &mut script);
+    terminal::print(&String::from_utf8_lossy(&script))
 }
 
 fn io_error(error: std::io::Error) -> Error {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use depute::{CallId, Content, Error, Failure, Media, Run};
 
-use crate::cluster::ClusterOptions;
+use crate::cluster::{ClusterOptions, placed};
 use crate::follow::{Output, warm_up};
 use crate::journal::{JournalOptions, stored};
 use crate::options::{RecordedTeam, RunOptions, StartOptions, TeamOptions};
@@ -45,9 +45,7 @@ impl Start {
             }
             let journal = self.options.journal().await?;
             let workers = self.cluster.prepare(&agent, &self.options.run.journal).await?;
-            Ok(workers
-                .iter()
-                .fold(self.options.apply(agent.run(prompt), journal.as_ref()), Run::on))
+            placed(self.options.apply(agent.run(prompt), journal.as_ref()), workers)
         };
         let words = self
             .options
@@ -106,7 +104,7 @@ impl Resume {
             let run = self.deny.iter().fold(run, |run, (call, reason)| run.deny(call, reason));
             let run =
                 self.result.iter().fold(run, |run, (call, text)| run.result(call, text.as_str()));
-            Ok(workers.iter().fold(self.options.apply(run), Run::on))
+            placed(self.options.apply(run), workers)
         };
         let words = self
             .options

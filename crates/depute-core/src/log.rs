@@ -156,6 +156,18 @@ pub struct Start {
     /// Request parameters that go over the called agent's.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub parameters: Vec<(String, Value)>,
+    /// For a run that workers drive: the approvals and hooks that the caller's team has.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub guards: Vec<Guard>,
+}
+
+/// Something that restrains an agent.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Guard {
+    /// The agent's name.
+    pub agent: Arc<str>,
+    /// A tool of its that needs approval; none stands for its hooks.
+    pub tool: Option<Arc<str>>,
 }
 
 impl Start {

@@ -18,6 +18,7 @@ use tokio::time::timeout;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use crate::chat::Unanswered;
 use crate::problem::Problem;
 use crate::{MAX_BODY_BYTES, Preparation, Server, mistake};
 
@@ -40,6 +41,7 @@ pub(crate) struct Hub {
     workers: Option<Arc<dyn Workers>>,
     /// The lead first.
     pub(crate) agents: Vec<Agent>,
+    pub(crate) unanswered: Unanswered,
     team: Team,
     prepare: Box<Preparation>,
     runs: Arc<Semaphore>,
@@ -92,12 +94,13 @@ impl Hub {
                 .extend([lead.clone()].into_iter().chain(others.filter_map(|n| lead.teammate(n))));
         }
         let slots = || Arc::new(Semaphore::new(max_runs.min(Semaphore::MAX_PERMITS)));
-        let (cancels, tasks, stopping, stopped) = Default::default();
+        let (unanswered, cancels, tasks, stopping, stopped) = Default::default();
         let (runs, followers) = (slots(), slots());
         Ok(Arc::new(Self {
             journal,
             workers,
             agents,
+            unanswered,
             team,
             prepare,
             runs,

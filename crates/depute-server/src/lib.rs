@@ -79,9 +79,9 @@ impl Server {
         }
     }
 
-    /// Has [workers](Run::on) drive all runs. The server's journal must be theirs.
+    /// Has [workers](Run::on) drive all runs. Their journal replaces the server's.
     pub fn on(self, workers: &(impl Workers + Clone)) -> Self {
-        Self { workers: Some(Arc::new(workers.clone())), ..self }
+        Self { journal: workers.journal(), workers: Some(Arc::new(workers.clone())), ..self }
     }
 
     /// Requires this bearer token. Its holder can read every run and approve any call.

@@ -1,12 +1,11 @@
 //! A process that drives runs.
 #![expect(unreachable_pub, reason = "Temporal's macros need these to be public")]
 
-use std::future::poll_fn;
-use std::sync::{Arc, Mutex, PoisonError};
-use std::task::Poll;
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use depute::{Claim, Error, ErrorKind, Event, Failure, Run, RunId, StreamExt};
+use depute::{Error, ErrorKind, Event, Failure, Run, RunId};
+use futures_util::FutureExt;
 use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
 use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
@@ -20,8 +19,6 @@ use crate::{Cluster, away, root_cause};
 const MAX_RUNS: usize = 200;
 /// How often a run's claim is checked, and Temporal is told that we live.
 const PULSE: Duration = Duration::from_secs(1);
-/// A run is not touched on a check that is older. Temporal waits longer before it tries another worker.
-const LEASE: Duration = Duration::from_secs(4);
 /// Under the 30 seconds after which Kubernetes kills.
 const GRACE: Duration = Duration::from_secs(25);
 
@@ -136,19 +133,14 @@ impl Shift {
     #[activity(name = "depute.abandon")]
     pub async fn abandon(
         self: Arc<Self>,
-        context: ActivityContext,
-        given: (String, bool),
+        _: ActivityContext,
+        given: (String, Option<String>),
     ) -> Result<bool, ActivityError> {
         let failure = match given.1 {
-            true => Failure::new(ErrorKind::Cancelled, "the run was cancelled in Temporal"),
-            false => away(format!(
-                "gave up after {ATTEMPTS} attempts; see its history and the workers' logs"
-            )),
+            Some(cause) => away(format!("gave up after {ATTEMPTS} attempts; the last: {cause}")),
+            None => Failure::new(ErrorKind::Cancelled, "the run was cancelled in Temporal"),
         };
-        tokio::select! {
-            revoked = self.cluster.journal.revoke(given.0.parse()?, failure) => Ok(revoked?),
-            never = keep_beating(&context) => never,
-        }
+        Ok(self.cluster.journal.revoke(given.0.parse()?, failure).await?)
     }
 }
 
@@ -168,57 +160,43 @@ impl Shift {
     ) -> Result<bool, Failure> {
         let Cluster { lead, journal, .. } = &self.cluster;
         // Waiting for the database here spends no attempt.
-        let (claim, checked) = loop {
+        let claimed = loop {
             let asked = Instant::now();
             match journal.claim(run, turn).await {
-                Ok(Some(claim)) => break (claim, Mutex::new(asked)),
+                Ok(Some(claimed)) => break claimed,
                 Ok(None) => return Ok(false),
-                Err(failure) if failure.kind == ErrorKind::Journal && asked.elapsed() > LEASE => {}
+                Err(failure) if failure.kind == ErrorKind::Journal && asked.elapsed() > GRACE => {}
                 Err(failure) => return Err(failure),
             }
         };
-        let driving = (self.prepare)(lead.resume(&claim.journal, run), run);
+        let driving = (self.prepare)(lead.resume(&claimed, run), run);
+        // Streamed, so that followers get its text as it is written.
         let mut events = driving.stop_on(stop.clone().cancelled_owned()).stream();
-        // Once the lease is out, nothing is begun until the claim has been checked again.
-        let ending = poll_fn(|cx| {
-            while checked.lock().unwrap_or_else(PoisonError::into_inner).elapsed() < LEASE {
-                match std::task::ready!(events.poll_next_unpin(cx)) {
-                    Some(Event::Failed(error)) => return Poll::Ready(Some(error)),
-                    Some(Event::Done(_) | Event::Paused(_)) | None => return Poll::Ready(None),
-                    Some(_) => {}
+        let ending = async {
+            while let Some(event) = events.next().await {
+                if let Event::Failed(error) = event {
+                    return Some(error);
                 }
             }
-            Poll::Pending
-        });
-        // The check goes first, so that the run is polled whenever its lease has been renewed.
+            None
+        };
+        let lost =
+            async { while sleep(PULSE).then(|()| claimed.holds(run)).await.unwrap_or(true) {} };
         let error = tokio::select! {
-            biased;
-            () = until_lost(&claim, &checked) => return Ok(true),
+            () = lost => return Ok(true),
             error = ending => error,
         };
         match error.map(|error| Failure::new(error.kind(), error.to_string())) {
             Some(failure) if failure.kind == ErrorKind::Journal => Err(failure),
             // A team that cannot take the run up has logged nothing.
             Some(failure) if failure.kind == ErrorKind::Setup => {
-                claim.journal.revoke(run, failure.within("at the worker")).await.map(|_| false)
+                claimed.revoke(run, failure.within("at the worker")).await.map(|_| false)
             }
             Some(failure) => Ok(matches!(
                 failure.kind,
                 ErrorKind::Cancelled | ErrorKind::Stale | ErrorKind::Busy
             )),
             None => Ok(false),
-        }
-    }
-}
-
-async fn until_lost(claim: &Claim, checked: &Mutex<Instant>) {
-    loop {
-        sleep(PULSE).await;
-        let asked = Instant::now();
-        match claim.holds().await {
-            Ok(true) => *checked.lock().unwrap_or_else(PoisonError::into_inner) = asked,
-            Ok(false) => return,
-            Err(_) => {}
         }
     }
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use temporalio_common::RetryPolicy;
 use temporalio_macros::{workflow, workflow_methods};
 use temporalio_sdk::{
-    ActivityExecutionError, ActivityOptions, SyncWorkflowContext, WorkflowCancellationToken,
-    WorkflowContext, WorkflowResult,
+    ActivityExecutionError, ActivityOptions, LocalActivityOptions, SyncWorkflowContext,
+    WorkflowCancellationToken, WorkflowContext, WorkflowResult,
 };
 
 use crate::worker::Shift;
@@ -16,6 +16,7 @@ use crate::worker::Shift;
 const HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(10);
 /// Each attempt may pay again for the model calls that the last had in flight.
 pub(crate) const ATTEMPTS: u32 = 10;
+const PAUSE: Duration = Duration::from_secs(2);
 const YEAR: Duration = Duration::from_secs(365 * 24 * 3600);
 
 #[workflow]
@@ -30,19 +31,31 @@ impl DeputeRun {
     pub async fn run(context: &mut WorkflowContext<Self>, run: String) -> WorkflowResult<()> {
         loop {
             context.state_mut(|workflow| workflow.is_due = false);
-            let options = options(ATTEMPTS, context.cancellation_token());
-            match context.execute_activity(Shift::drive, run.clone(), options).await {
-                Ok(is_unfinished) if is_unfinished || context.state(|workflow| workflow.is_due) => {
-                }
-                Ok(_) => return Ok(()),
-                Err(error) => {
-                    let is_cancelled = matches!(error, ActivityExecutionError::Cancelled(_));
-                    let (given, options) =
-                        ((run, is_cancelled), self::options(0, WorkflowCancellationToken::new()));
-                    context.execute_activity(Shift::abandon, given, options).await?;
-                    return Err(error.into());
-                }
+            let retries = RetryPolicy::builder().maximum_attempts(ATTEMPTS).maximum_interval(PAUSE);
+            let options = ActivityOptions::with_start_to_close_timeout(YEAR)
+                .heartbeat_timeout(HEARTBEAT_TIMEOUT)
+                .retry_policy(retries.build());
+            let error =
+                match context.execute_activity(Shift::drive, run.clone(), options.build()).await {
+                    Ok(is_unfinished) if is_unfinished || context.state(|it| it.is_due) => continue,
+                    Ok(_) => return Ok(()),
+                    Err(error) => error,
+                };
+            context.state_mut(|workflow| workflow.is_due = false);
+            let is_cancelled = matches!(error, ActivityExecutionError::Cancelled(_));
+            let cause = (!is_cancelled).then(|| crate::root_cause(&error));
+            // Local, since the run that it ends may hold the worker's last slot.
+            let options = LocalActivityOptions::builder()
+                .start_to_close_timeout(YEAR)
+                .cancellation_token(WorkflowCancellationToken::new());
+            context
+                .execute_local_activity(Shift::abandon, (run.clone(), cause), options.build())
+                .await?;
+            // It has been resumed already, and this workflow may be cancelled for good.
+            if context.state(|workflow| workflow.is_due) {
+                context.continue_as_new(run, Default::default())?;
             }
+            return Err(error.into());
         }
     }
 
@@ -51,15 +64,4 @@ impl DeputeRun {
     pub fn wake(&mut self, _: &mut SyncWorkflowContext<Self>) {
         self.is_due = true;
     }
-}
-
-/// With 0 attempts there is no limit.
-fn options(attempts: u32, cancellation: WorkflowCancellationToken) -> ActivityOptions {
-    let retries =
-        RetryPolicy::builder().maximum_attempts(attempts).maximum_interval(Duration::from_secs(2));
-    ActivityOptions::with_start_to_close_timeout(YEAR)
-        .heartbeat_timeout(HEARTBEAT_TIMEOUT)
-        .retry_policy(retries.build())
-        .cancellation_token(cancellation)
-        .build()
 }

@@ -75,11 +75,11 @@ pub use follow::{Cursor, Follower, Relay};
 pub use futures_util::StreamExt;
 pub use hook::{Hook, Verdict};
 pub use input::Input;
+#[cfg(feature = "postgres")]
+pub use journal::PostgresJournal;
 #[cfg(feature = "sqlite")]
 pub use journal::SqliteJournal;
 pub use journal::{Change, Journal, MemoryJournal, Query, RunInfo, Status};
-#[cfg(feature = "postgres")]
-pub use journal::{Claim, PostgresJournal};
 #[cfg(feature = "mcp")]
 pub use mcp::McpServer;
 pub use model::{Live, Model, Price, Provider};

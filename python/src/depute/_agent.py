@@ -324,7 +324,7 @@ class Agent(Member, Generic[T]):
         if "context" in rest and not self._loaded and self._spec.get("context", "none") == "none":
             raise SetupError('this agent takes no context; make it with context="optional"')
         if cluster := rest.pop("on", None):
-            rest.setdefault("journal", cluster.journal)
+            rest["journal"] = cluster._admit(rest.get("journal"), rest.get("deps"))
         elif recording is None or "fork" in spec:
             team.check_deps(rest.get("deps"))
         if "model" in rest:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 
 from . import _native
+from ._errors import SetupError
 from ._journal import Journal, as_journal, require
 from ._member import Member
 from ._service import Service
+from ._values import Path
 
 
 class Cluster:
@@ -28,6 +30,14 @@ class Cluster:
         self._team, self.journal = agent._team(), as_journal(journal)
         natives = (self._team.native, self.journal._native())
         self._native = _native.Cluster.connect(*natives, address, task_queue)
+
+    def _admit(self, journal: Journal | Path | None, deps: object) -> Journal:
+        """The journal for a run or a server that is given these."""
+        if deps is not None:
+            raise SetupError("`deps` cannot reach a worker; give them to the `Worker`")
+        if journal is not None and as_journal(journal) is not self.journal:
+            raise SetupError("workers keep runs in their cluster's journal; give `cluster.journal`")
+        return self.journal
 
 
 class Worker(Service):

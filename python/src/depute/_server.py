@@ -24,6 +24,8 @@ class _Offer(Service):
         team, journal = agent._team(), as_journal(journal)
         if on is None:
             team.check_deps(deps)
+        else:
+            on._admit(journal, deps)
         given = (team.native, journal._native(), encode(spec), on._native if on else None)
         super().__init__(functools.partial(_native.Serving, *given), deps, (team, journal))
 

@@ -66,6 +66,8 @@ class Service:
                 for _, letter in mailbox.take():
                     if isinstance(letter, str):
                         self._error = letter
+                        if letter:
+                            _log("it has stopped", SetupError(letter))
                         return
                     if isinstance(letter, (_native.Question, int)):
                         service.handle(letter)
@@ -75,6 +77,7 @@ class Service:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+        self.wait()
 
     def stop(self) -> None:
         """Give model calls and tools some seconds to end. No unfinished run is lost."""

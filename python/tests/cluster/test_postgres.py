@@ -90,6 +90,7 @@ def test_tls(database, host, options, outcome):
 def test_no_error_holds_the_password(database):
     for url, cause in [
         (database.replace("-db", "-wrong"), "password authentication failed"),
+        ("host=127.0.0.1 password=swordfish", "postgres:// URL"),
         (f"{database}_absent", "does not exist"),
         (f"{database}?sslmode=perhaps", "`sslmode` must be"),
         (f"{database}?colour=red", "colour"),

@@ -68,7 +68,7 @@ def test_cancelling_reaches_the_tool(hire, serve, through):
     write_team(
         tools={"pay": {"command": ["sh", "-c", "echo $$ > pid; touch started; exec sleep 99"]}}
     )
-    hire()
+    hire("--max-runs", "1")
     run = serve("--temporal").post("/v1/runs", prompt="Pay 1")
     until(Path("started").exists)
     other = serve("--temporal")
@@ -77,6 +77,8 @@ def test_cancelling_reaches_the_tool(hire, serve, through):
     else:
         temporal("workflow", "cancel", "-w", f"depute-{run}")
     assert other.ending(run)["kind"] == "cancelled"
+    other.post(f"/v1/runs/{run}/resume")
+    assert other.ending(run)["waiting"][0]["reason"] == "in_doubt"
     until(lambda: not Path(f"/proc/{Path('pid').read_text().strip()}").exists(), 15)
 
 
@@ -128,7 +130,8 @@ def test_a_providers_refusal_is_not_tried_again(hire, server):
 def test_attempts_are_capped_where_no_reply_can_be_stored(hire, server, database):
     hire()
     sql(database, """ALTER TABLE depute_entries ADD CHECK (record NOT LIKE '{"replied%')""")
-    assert "gave up after" in last_event("run", "team.json", "Pay 1")["error"]
+    error = last_event("run", "team.json", "Pay 1")["error"]
+    assert "gave up after" in error and "violates check constraint" in error
     assert len(server.requests) == 10
 
 
@@ -139,6 +142,26 @@ def test_a_worker_with_another_team_fails_the_run_with_the_cause(hire, database)
     cluster = Cluster(Agent.from_file("team.json"), database)
     with pytest.raises(SetupError, match="at the worker.*no agent `clerk`"):
         Agent.from_file("team.json", agent="clerk").run("Pay 1", on=cluster)
+
+
+def test_a_worker_with_a_laxer_team_does_not_pay_unasked(hire):
+    write_team(tools={"pay": {"command": ["touch", "paid"]}})
+    hire()
+    write_team()
+    assert "no approval on `pay`" in last_event("run", "team.json", "Pay 900")["error"]
+    write_team(tools={"pay": {"command": ["true"]}}, budget={"model_calls": 1})
+    assert last_event("run", "team.json", "Pay 900")["kind"] == "budget"
+    assert not Path("paid").exists()
+
+
+def test_a_run_goes_on_when_its_caller_is_told_to_end(hire, database):
+    hire()
+    Path("hold").touch()
+    with subprocess.Popen([BINARY, "run", "team.json", "Pay 1", "--temporal"]) as caller:
+        until(Path("started").exists)
+        caller.terminate()
+    Path("hold").unlink()
+    until(lambda: PostgresJournal(database).runs(status="done"))
 
 
 def test_a_history_of_20_megabytes_ends(hire, server, database):
@@ -161,6 +184,10 @@ def test_python_tools_run_on_a_python_worker(database, server):
     cluster = Cluster(agent, database)
     with pytest.raises(SetupError, match="hooks cannot reach a worker"):
         agent.run("Go", on=cluster, on_tool_call=print)
+    with pytest.raises(SetupError, match="`deps` cannot reach a worker"):
+        agent.run("Go", on=cluster, deps=[])
+    with pytest.raises(SetupError, match="at least 1"), Worker(cluster, deps=[], max_runs=0):
+        pass
     with Worker(cluster, deps=ledger):
         with pytest.raises(Paused) as pause:
             asyncio.run(agent.arun("Go", on=cluster, session="ada"))

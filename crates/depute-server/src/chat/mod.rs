@@ -2,15 +2,18 @@
 
 mod reply;
 mod request;
+mod retries;
 
 use std::sync::Arc;
 
 use axum::extract::Path;
 use axum::extract::rejection::PathRejection;
+use axum::http::HeaderMap;
 use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use depute::Agent;
+pub(crate) use retries::Unanswered;
 use serde_json::{Value, json};
 
 use crate::hub::{Hub, Order, Shared};
@@ -45,10 +48,22 @@ fn describe(agent: &Agent) -> Value {
     })
 }
 
-async fn complete(hub: Shared, Order(ticket, body): Order) -> Result<Response, Problem> {
+async fn complete(
+    hub: Shared,
+    headers: HeaderMap,
+    Order(ticket, body): Order,
+) -> Result<Response, Problem> {
+    let digest = hub.unanswered.admit(&headers, &body)?;
     let request: request::Request = openapi::parse(&body)?;
     drop(body);
     let (run, form) = request.prepare(&hub).await?;
     let launched = hub.launch(run, ticket).await?;
-    if form.is_streamed { Ok(form.stream(launched)) } else { form.whole(launched).await }
+    if form.is_streamed {
+        return Ok(form.stream(launched));
+    }
+    let run = launched.id;
+    hub.unanswered.add(digest, run);
+    let response = form.whole(launched).await;
+    hub.unanswered.remove(run);
+    response
 }

@@ -204,11 +204,8 @@ impl Follower {
                 cursor.show(&AgentPath::of(machine, *frame), "", "", due);
             }
             // Another driver has taken over, and asks again for the replies that were lost.
-            Record::Resumed if !was_stopped => {
-                if is_new {
-                    cursor.withdraw_all(machine, due);
-                }
-            }
+            Record::Resumed if !was_stopped && is_new => cursor.withdraw_all(machine, due),
+            Record::Resumed if !was_stopped => {}
             Record::Started(_) | Record::Resumed | Record::Forked(_) | Record::Stopped(_) => {
                 if is_new {
                     cursor.withdraw_all(machine, due);

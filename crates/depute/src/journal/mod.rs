@@ -17,7 +17,7 @@ use async_trait::async_trait;
 pub use info::{Query, RunInfo, Status};
 pub use memory::MemoryJournal;
 #[cfg(feature = "postgres")]
-pub use postgres::{Claim, PostgresJournal};
+pub use postgres::PostgresJournal;
 #[cfg(feature = "sqlite")]
 pub use sqlite::SqliteJournal;
 

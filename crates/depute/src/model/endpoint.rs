@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use depute_core::wire::{Protocol, Target};
+use depute_core::{ErrorKind, Failure, Reply};
 use reqwest::Url;
 use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue, USER_AGENT};
 use secrecy::{ExposeSecret, SecretString};
@@ -17,6 +18,7 @@ const SILENCE: Duration = Duration::from_secs(600);
 const ANTHROPIC_VERSION: &str = "2023-06-01";
 /// Anything shorter is a placeholder, and hiding it would garble ordinary words.
 const SHORTEST_SECRET: usize = 6;
+const SHORTEST_REAL_KEY: usize = 20;
 
 /// A model behind an HTTP API.
 pub(super) struct Endpoint {
@@ -26,6 +28,8 @@ pub(super) struct Endpoint {
     pub(super) target: Arc<Target>,
     pub(super) silence: Duration,
     secrets: Vec<SecretString>,
+    /// The key, if it is too long to be a stand-in that an answer might hold by chance.
+    real_key: Option<SecretString>,
 }
 
 pub(super) fn check(server: &Server) -> Result<(), String> {
@@ -65,6 +69,8 @@ impl Endpoint {
         // A server that users run themselves often needs no key.
         let needs_key = is_own_host && url.scheme() == "https";
         let mut private = Vec::from_iter(credential(server, preset, protocol, needs_key, label)?);
+        let key = private.first().and_then(|(_, value)| value.split_whitespace().last());
+        let real_key = key.filter(|key| key.len() >= SHORTEST_REAL_KEY).map(Into::into);
         private.extend(
             server
                 .headers
@@ -110,7 +116,18 @@ impl Endpoint {
             ..Tariff::default()
         };
         let silence = config.timeout.unwrap_or(SILENCE);
-        Ok((Self { label: label.into(), url, headers, target, silence, secrets }, tariff))
+        Ok((Self { label: label.into(), url, headers, target, silence, secrets, real_key }, tariff))
+    }
+
+    /// Some gateways give their complaint about a key as if the model had said it.
+    pub(super) fn refuse_echo(&self, reply: Reply) -> Result<Reply, Failure> {
+        let key = self.real_key.as_ref().map(ExposeSecret::expose_secret);
+        match key.is_some_and(|key| reply.text.contains(key)) {
+            true => {
+                Err(Failure::new(ErrorKind::Auth, "the reply repeats the key").with_partial(reply))
+            }
+            false => Ok(reply),
+        }
     }
 
     /// Servers echo keys in their errors.

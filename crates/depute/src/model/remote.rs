@@ -25,6 +25,7 @@ use crate::{ErrorKind, Failure, Live, Provider, Reply, Request};
 const MAX_STREAM: usize = 256 << 20;
 const MAX_BODY: usize = 64 << 20;
 const MAX_EVENT: usize = 32 << 20;
+const MAX_TEXT: usize = 32 << 20;
 const MAX_ERROR_BODY: usize = 1 << 20;
 /// How long to wait for the end of a body whose last event has come, to keep the connection.
 const LINGER: Duration = Duration::from_millis(100);
@@ -40,9 +41,15 @@ impl Provider for Endpoint {
     }
 
     async fn complete(&self, request: &Request, live: &mut Live) -> Result<Reply, Failure> {
-        self.exchange(request, live).await.map_err(|mut failure| {
+        let ended = self.exchange(request, live).await.and_then(|reply| self.refuse_echo(reply));
+        ended.map_err(|mut failure| {
             failure.message = self.redact(&failure.message);
             if let Some(partial) = &mut failure.partial {
+                // A flood is not worth storing.
+                if failure.kind == ErrorKind::BadReply {
+                    partial.text.truncate(partial.text.floor_char_boundary(MAX_ERROR_BODY));
+                    (partial.reasoning, partial.calls, partial.native) = Default::default();
+                }
                 (partial.text, partial.reasoning) =
                     (self.redact(&partial.text), self.redact(&partial.reasoning));
             }
@@ -140,7 +147,7 @@ impl Endpoint {
                 Ok(chunk)
             }
         });
-        let mut events = pin!(SseByteStream::new(chunks));
+        let (mut events, mut said) = (pin!(SseByteStream::new(chunks)), 0);
         while let Some(event) = events.next().await {
             unparsed.store(0, Ordering::Relaxed);
             let event = match event {
@@ -154,7 +161,17 @@ impl Endpoint {
                     return Err(Failure::new(ErrorKind::Unavailable, message));
                 }
             };
-            if decoder.event(event.event.as_deref(), &event.data.unwrap_or_default(), pass_on)? {
+            let mut counting = |delta: Delta| {
+                let (Delta::Text(piece) | Delta::Reasoning(piece)) = delta;
+                said += piece.len();
+                pass_on(delta);
+            };
+            let data = event.data.unwrap_or_default();
+            let is_last = decoder.event(event.event.as_deref(), &data, &mut counting)?;
+            if said > MAX_TEXT {
+                return Err(too_large("the reply's text", MAX_TEXT));
+            }
+            if is_last {
                 let _ = timeout(LINGER, events.next()).await;
                 break;
             }

@@ -8,11 +8,12 @@ use depute_core::log::{Answer, Entry, FORMAT, Record, Start, Stop};
 use depute_core::machine::{Invocation, Machine};
 
 use super::driver::Driver;
+use super::workers::{check_guards, guards_of};
 use super::{Options, new_run_id};
 use crate::recording::{load, worked};
 use crate::{
-    Agent, CallId, ContextMode, ErrorKind, Failure, Fork, FrameId, Input, Mode, Reason, RunId,
-    Schema, Settings, ToolKind, now,
+    Agent, Budget, CallId, ContextMode, ErrorKind, Failure, Fork, FrameId, Input, Mode, Reason,
+    RunId, Schema, Settings, ToolKind, now,
 };
 
 impl Driver {
@@ -57,10 +58,14 @@ impl Driver {
             source: agent.source(),
             tools,
             parameters,
+            guards: options.workers.iter().flat_map(|_| guards_of(&agent)).collect(),
         });
         let log = vec![Entry { at, record: Record::Started(start.clone()) }];
         let mut driver = Self::new(agent, options, Machine::new(start), &log, 0)?;
         driver.unstored = log;
+        if driver.options.workers.is_some() && driver.agent.budget() != Budget::new() {
+            driver.commit(Record::Budgeted(driver.agent.budget().into()))?;
+        }
         driver.log_budget()?;
         Ok(driver)
     }
@@ -79,6 +84,9 @@ impl Driver {
             return Err(Failure::setup(format!("the journal has no run {id}")));
         }
         let mut driver = Self::take_up(agent, options, &log, log.len())?;
+        if !log.iter().any(|entry| matches!(entry.record, Record::Briefed { .. })) {
+            check_guards(&driver.machine.start().guards, &driver.agent)?;
+        }
         if let Some(session) = &driver.options.stored_session
             && driver.machine.start().session.as_ref() != Some(&session.name)
         {

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
+use futures_util::future::select;
 
 use super::Options;
 use super::driver::{Driver, Interruption};
 use super::flight::Flight;
-use crate::log::{Entry, Record};
-use crate::{Cursor, ErrorKind, Event, Failure, Follower, Journal, RunId};
+use crate::log::{Entry, Guard, Record};
+use crate::{Agent, Cursor, ErrorKind, Event, Failure, Follower, Journal, RunId};
 
 /// Other processes that drive runs, such as those of the `depute-temporal` crate.
 #[async_trait]
@@ -59,6 +60,30 @@ impl Options {
     }
 }
 
+pub(super) fn guards_of(lead: &Agent) -> impl Iterator<Item = Guard> {
+    lead.team().values().flat_map(|member| {
+        let asking = member.tools.iter().filter(|tool| tool.asks_approval());
+        let tools = asking.map(|tool| Some(tool.spec().name.clone()));
+        let hooks = (!member.hooks.is_empty()).then_some(None);
+        tools.chain(hooks).map(|tool| Guard { agent: member.name.clone(), tool })
+    })
+}
+
+/// A worker with an older or another team must not do unasked what the caller's team would not.
+pub(super) fn check_guards(guards: &[Guard], lead: &Agent) -> Result<(), Failure> {
+    guards.iter().try_for_each(|Guard { agent, tool }| {
+        let Some(member) = lead.team().get(agent) else { return Ok(()) };
+        let is_free = |name| member.tools.iter().any(|t| t.name() == name && !t.asks_approval());
+        let lack = match tool.as_deref() {
+            Some(name) if is_free(name) => format!("no approval on `{name}`"),
+            None if member.hooks.is_empty() => "no hooks".into(),
+            _ => return Ok(()),
+        };
+        let fix = "deploy the same team, or give each its own task queue";
+        Err(Failure::setup(format!("unlike the caller's, this `{agent}` has {lack}; {fix}")))
+    })
+}
+
 impl Driver {
     pub(super) async fn hand_over(
         &mut self,
@@ -80,15 +105,26 @@ impl Driver {
         let mut follower = Follower::new(&workers.journal(), run).after(Cursor::latest());
         // It listens first, so as to miss no text.
         follower.catch_up().await?;
-        if let Err(failure) = workers.wake(run).await {
+        let [mut cancel, mut stop] =
+            [cancel, self.stop.take()].map(|signal| signal.unwrap_or_else(|| pending().boxed()));
+        // One who only follows a run does not end it by leaving.
+        if was_theirs {
+            let either = select(stop, std::mem::replace(&mut cancel, pending().boxed()));
+            stop = either.map(|first| first.factor_first().0).boxed();
+        }
+        let woken = tokio::select! {
+            biased;
+            woken = workers.wake(run) => woken,
+            reason = &mut cancel => Err(reason),
+            reason = &mut stop => Err(reason),
+        };
+        if let Err(failure) = woken {
             if !was_theirs {
                 workers.revoke(run, failure.clone()).await?;
             }
             return Err(failure);
         }
         self.store(&mut Flight::new()).await?;
-        let [mut cancel, mut stop] =
-            [cancel, self.stop.take()].map(|signal| signal.unwrap_or_else(|| pending().boxed()));
         let followed = loop {
             tokio::select! {
                 biased;

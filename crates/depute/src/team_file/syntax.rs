@@ -135,6 +135,9 @@ impl From<Box<serde_saphyr::Error>> for Mistake {
                 "keys do not belong in a file; name a variable with the model's `api_key_env`"
                     .into()
             }
+            Error::SerdeUnknownField { field, .. } if field == "args" => {
+                "arguments go in `command`, after the program, as in [npx, -y, NAME]".into()
+            }
             Error::SerdeUnknownField { field, expected, .. } => {
                 format!("unknown key `{field}`; {}", suggest(field, expected.iter().copied()))
             }
@@ -156,8 +159,8 @@ fn plainly(message: &str) -> String {
         ("expected sequence", "expected a list here, such as [one, two]"),
         ("expected mapping", "expected keys and values here, such as {key: value}"),
         ("expected string", "expected text here; put quotes around it"),
-        ("invalid u32", "expected a whole number here, with no quotes"),
-        ("invalid i64", "expected a whole number here, with no quotes"),
+        ("invalid u32", "expected a whole number here, with no point and no quotes"),
+        ("invalid i64", "expected a whole number here, with no point and no quotes"),
         ("invalid floating point", "expected a number here, with no unit and no quotes"),
         ("invalid bool", "expected true or false here"),
         ("mapping values are not allowed", QUOTE),
@@ -180,14 +183,25 @@ impl Mistake {
         };
         let (number, column) = (place.line() as usize, place.column().max(1) as usize);
         let mut shown = format!("{path}:{number}:{column}: {message}");
-        if text.lines().nth(number - 1).is_some_and(|line| line.contains('\u{a0}')) {
-            shown += " (the line has a no-break space, which YAML does not count as a space)";
-        }
+        let line = text.lines().nth(number - 1).unwrap_or_default().trim_start();
+        let hints = [
+            (
+                line.contains('\u{a0}'),
+                "the line has a no-break space, which YAML does not count as a space",
+            ),
+            (line.starts_with("```"), "remove the Markdown fence around the file"),
+            (line.starts_with("//"), "a comment starts with `#`"),
+            (
+                line.contains("env:") && message.contains("a list"),
+                "`env` takes names; set their values in .env",
+            ),
+        ];
+        shown.extend(hints.iter().filter(|(fits, _)| *fits).map(|(_, hint)| format!(" ({hint})")));
         let may_hold_secret = |line: &&str| {
-            let line = line.to_lowercase();
-            ["key", "token", "authorization", "secret", "@"]
-                .iter()
-                .any(|sign| line.replace("tokens", "").contains(sign))
+            let line = line.to_lowercase().replace("tokens", "");
+            let signs = ["key", "token", "authorization", "secret", "passw", "@", "://"];
+            let mut words = line.split(|c: char| !c.is_ascii_alphanumeric());
+            signs.iter().any(|sign| line.contains(sign)) || words.any(|word| word.len() >= 20)
         };
         if let Some(line) = text.lines().nth(number - 1).filter(|line| !may_hold_secret(line)) {
             let skipped = column.saturating_sub(60);

@@ -42,11 +42,12 @@ impl Address {
             config.connect_timeout(SILENCE);
         }
         config.keepalives_idle(SILENCE).keepalives_interval(SILENCE).tcp_user_timeout(SILENCE * 3);
-        let is_local = config.get_hosts().iter().all(|host| match host {
-            Host::Tcp(name) => matches!(&**name, "localhost" | "127.0.0.1" | "::1"),
-            #[cfg(unix)]
-            Host::Unix(_) => true,
-        });
+        let is_local = config.get_hostaddrs().iter().all(std::net::IpAddr::is_loopback)
+            && config.get_hosts().iter().all(|host| match host {
+                Host::Tcp(name) => matches!(&**name, "localhost" | "127.0.0.1" | "::1"),
+                #[cfg(unix)]
+                Host::Unix(_) => true,
+            });
         let usual = if is_local && roots.is_none() { "disable" } else { "verify-full" };
         let (mode, verifies) = match mode.as_deref().unwrap_or(usual) {
             "disable" => (SslMode::Disable, false),

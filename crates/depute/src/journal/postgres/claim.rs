@@ -1,17 +1,14 @@
 //! Runs that belong to the workers. A scheduler says whose turn it is, and the database enforces it.
 
+use std::time::{Duration, Instant};
+
 use super::{PostgresJournal, Role, Value};
+use crate::journal::busy;
 use crate::log::{Record, Stop};
 use crate::{ErrorKind, Failure, RunId, now};
 
-/// One worker's right to drive a run, until another has a later claim or the run is revoked.
-#[derive(Debug)]
-pub struct Claim {
-    /// The journal to drive it with, which refuses to write once the right is lost.
-    pub journal: PostgresJournal,
-    run: RunId,
-    order: i64,
-}
+/// A worker acts on nothing that it has known for longer. Its run is not given away sooner.
+const LEASE: Duration = Duration::from_secs(2);
 
 impl PostgresJournal {
     /// The same journal, in which a run that is left running belongs to the workers.
@@ -21,14 +18,13 @@ impl PostgresJournal {
     }
 
     /// Takes a run, unless it is not the workers'. `order` is above 0, and above any earlier claim's.
-    pub async fn claim(&self, run: RunId, order: i64) -> Result<Option<Claim>, Failure> {
+    ///
+    /// The journal that it returns refuses to write once the run is revoked or has a later claim.
+    pub async fn claim(&self, run: RunId, order: i64) -> Result<Option<Self>, Failure> {
         let statement = "UPDATE depute_runs SET claim = greatest(claim, $2)
             WHERE id = $1 AND status = 'running' AND process = 0 RETURNING claim = $2";
         match self.ask(statement, vec![Box::new(run.to_string()), Box::new(order)]).await? {
-            Some(true) => {
-                let journal = Self { role: Role::Worker(order), ..self.clone() };
-                Ok(Some(Claim { journal, run, order }))
-            }
+            Some(true) => Ok(Some(Self { role: Role::Worker(order), ..self.clone() })),
             Some(false) => {
                 Err(Failure::new(ErrorKind::Stale, format!("run {run} has a later claim")))
             }
@@ -39,7 +35,7 @@ impl PostgresJournal {
     /// Ends a run that is the workers' with this failure, and says whether it was theirs.
     pub async fn revoke(&self, run: RunId, failure: Failure) -> Result<bool, Failure> {
         let statement = "WITH ended AS (
-                UPDATE depute_runs SET status = 'failed', length = length + 1,
+                UPDATE depute_runs SET status = 'failed', length = length + 1, claim = claim + 1,
                     info = regexp_replace(info, '\"updated_at\":\\d+', '\"updated_at\":' || $2::bigint)
                 WHERE id = $1 AND status = 'running' AND process = 0 AND $4::bigint IN (0, claim)
                 RETURNING number, length)
@@ -64,13 +60,23 @@ impl PostgresJournal {
         let row = self.query(statement, values).await?.pop();
         row.map(|row| row.try_get(0)).transpose().map_err(|error| self.damaged(error))
     }
-}
 
-impl Claim {
-    /// Whether the right still stands.
-    pub async fn holds(&self) -> Result<bool, Failure> {
+    /// Whether the claim from which this journal came still stands.
+    pub async fn holds(&self, run: RunId) -> Result<bool, Failure> {
+        let Role::Worker(order) = self.role else { return Ok(false) };
         let statement = "SELECT (status, process, claim) = ('running', 0, $2::bigint) FROM depute_runs WHERE id = $1";
-        let values: Vec<Value> = vec![Box::new(self.run.to_string()), Box::new(self.order)];
-        Ok(self.journal.ask(statement, values).await? == Some(true))
+        Ok(self.ask(statement, vec![Box::new(run.to_string()), Box::new(order)]).await?
+            == Some(true))
+    }
+
+    /// A worker may have been frozen since it sent a change, and its tool must then not start.
+    pub(super) async fn confirm(&self, run: RunId, mut asked: Instant) -> Result<(), Failure> {
+        while matches!(self.role, Role::Worker(_)) && asked.elapsed() > LEASE {
+            asked = Instant::now();
+            if !self.holds(run).await? {
+                return Err(busy(run));
+            }
+        }
+        Ok(())
     }
 }

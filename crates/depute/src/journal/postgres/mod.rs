@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use address::Address;
 use async_trait::async_trait;
-pub use claim::Claim;
 use deadpool_postgres::Object;
 use link::Link;
 use tokio_postgres::Row;
@@ -216,7 +215,14 @@ impl Journal for PostgresJournal {
         let append = move |client, process| {
             run(client, statement, values.clone(), Some(if is_own { process } else { 0 }))
         };
-        let Some(refusal) = self.perform(append).await?.pop() else { return Ok(()) };
+        let asked = std::time::Instant::now();
+        let Some(refusal) = self.perform(append).await?.pop() else {
+            return if info.status == Status::Running {
+                self.confirm(*id, asked).await
+            } else {
+                Ok(())
+            };
+        };
         match refusal.try_get(0).and_then(|length: i64| Ok((length, refusal.try_get(1)?))) {
             Ok((length, false)) => check(*id, (position, writer), length as usize, None),
             _ => Err(busy(*id)),

@@ -59,8 +59,10 @@ impl SqliteJournal {
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
         let given = path.as_ref();
         // A URL may hold a password, so it is not repeated.
-        if given.to_string_lossy().contains("://") {
-            return Err(Error::setup("the journal must be the path of an SQLite file, not a URL"));
+        if ["://", "password=", "host="].iter().any(|sign| given.to_string_lossy().contains(sign)) {
+            let message =
+                "a journal is the path of an SQLite file, or for Postgres a postgres:// URL";
+            return Err(Error::setup(message));
         }
         let path = file::create(given).map_err(|fault| fault.about(given))?;
         let place =

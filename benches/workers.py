@@ -1,10 +1,11 @@
-"""What a run costs on workers, and how soon it recovers: `cluster.py DEPUTE DEPUTE_BENCH`.
+"""What a run costs on workers, and how soon it recovers: `workers.py DEPUTE DEPUTE_BENCH`.
 
 It works in the current folder. `benches/run.py cluster` builds both programs and runs it.
 """
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -126,7 +127,7 @@ def recovery(blow: str) -> float:
 
 with stack:
     stack.callback(servers, "stop")
-    os.environ.update(line.split()[1].split("=", 1) for line in servers("start").splitlines())
+    os.environ.update(re.findall(r"(\w+)=(.*)", servers("start")))
     model = start(BENCH, "serve")[1]
     short, long = costs(0), costs(20)
     print("| | Time alone, ms | CPU, ms: worker | Postgres | Temporal | Stored, KiB |")
