@@ -12,10 +12,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::lock;
 use crate::mailbox::{Answer, Farewell, ask, put};
 use crate::messages::{Returned, Said, Turn, export, import};
-
-use crate::lock;
 
 const BROKEN: &str = "a hook raised an exception";
 

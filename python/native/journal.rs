@@ -258,7 +258,10 @@ impl depute::Journal for Store {
     }
 
     async fn runs(&self, query: &Query) -> Result<Vec<RunInfo>, Failure> {
-        let is_plain = query.run.is_none() && query.before.is_none() && query.search.is_none();
+        let is_plain = query.run.is_none()
+            && query.agents.is_none()
+            && query.before.is_none()
+            && query.search.is_none();
         let asked = (query.status, &query.session, query.limit.filter(|_| is_plain));
         let runs: Vec<RunInfo> = self.call("list_runs", asked).await.done()?;
         // A store that forgot to filter would show one user's conversation to another.

@@ -16,6 +16,7 @@ mod messages;
 mod run;
 mod runtime;
 mod server;
+mod session;
 mod settings;
 
 use std::fmt::Display;
@@ -38,9 +39,10 @@ mod _native {
         mcp::mcp_tools,
         messages::media_url,
         parse_yaml, read_dotenv,
-        run::{Job, Session, Stopped, start},
+        run::{Job, Stopped, start},
         runtime::{Pause, pause, shutdown},
         server::Serving,
+        session::Session,
         settings::{Model, Settings},
         suggest,
     };

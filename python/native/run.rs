@@ -3,9 +3,7 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, mpsc};
 
-use depute::{
-    Budget, CallId, Error, Event, Fork, Input, Message, Outcome, Run, Schema, ToolResult,
-};
+use depute::{Budget, CallId, Error, Event, Fork, Input, Outcome, Run, Schema, ToolResult};
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -19,39 +17,9 @@ use crate::events::ShortForm;
 use crate::journal::{Journal, Recording, StoredSession};
 use crate::mailbox::{LINE, Letter, Line, Mailbox};
 use crate::messages::{Blocks, Returned, export, import};
+use crate::session::Session;
 use crate::settings::{Layer, apply};
 use crate::{Maybe, lock, mistake, read, write};
-
-/// A session, and the messages that it was last given.
-#[pyclass(frozen)]
-pub(crate) struct Session(depute::Session, Mutex<Vec<Message>>);
-
-#[pymethods]
-impl Session {
-    #[new]
-    fn new(window: Option<usize>, text_only: bool) -> Self {
-        let session = depute::Session::new().maybe(window, depute::Session::window);
-        Self(if text_only { session.text_only() } else { session }, Mutex::default())
-    }
-
-    fn messages(&self) -> PyResult<String> {
-        write(&export(&self.0.messages()))
-    }
-
-    /// Whether the messages that it was given are gone, and all the others.
-    fn news(&self) -> PyResult<String> {
-        let (messages, given) = (self.0.messages(), lock(&self.1));
-        let is_whole = !messages.starts_with(&given);
-        write(&(is_whole, &export(&messages)[if is_whole { 0 } else { given.len() }..]))
-    }
-
-    fn set_messages(&self, json: &[u8]) -> PyResult<()> {
-        let messages = import(&read::<Vec<_>>(json)?).map_err(mistake)?;
-        self.0.set_messages(messages.clone()).map_err(mistake)?;
-        *lock(&self.1) = messages;
-        Ok(())
-    }
-}
 
 /// How a run ended.
 #[pyclass(frozen)]
@@ -123,7 +91,6 @@ struct RunSpec {
     /// Where to branch the recording, which is otherwise replayed.
     fork: Option<ForkSpec>,
     budget: Option<Budget>,
-
     mode: Option<String>,
     max_turns: Option<u32>,
     skip_planning_if_no_tools: Option<bool>,
@@ -250,7 +217,6 @@ pub(crate) fn start(
 ) -> PyResult<Job> {
     let (mut spec, Attachments(layer, hooks, session, journal, recording, cluster)) =
         (read::<RunSpec>(spec)?, with);
-
     let run = match &origin {
         Origin::Agent(agent) => spec.begin(&agent.0, journal.as_deref(), recording.as_deref())?,
         Origin::Stopped(stopped) => match &stopped.0 {
@@ -278,7 +244,9 @@ pub(crate) fn start(
     let short = (form == Some("short")).then(ShortForm::default);
     mailbox.spawn(Box::pin(LINE.scope(line.clone(), async move {
         let ended = if streams { relay(run, &line, short).await } else { Some(run.await) };
-        ended.into_iter().for_each(|ended| line.post(Letter::Ended(Stopped(ended))));
+        if let Some(ended) = ended {
+            line.post(Letter::Ended(Stopped(ended)));
+        }
         drop(ending);
     })))?;
     Ok(Job {

@@ -242,3 +242,21 @@ def test_a_session_knows_that_a_delegation_waits(serve, server):
     server.script("It waits.")
     served.ending(served.post("/v1/runs", prompt="Well?", session="ada"))
     assert "waits for a person's answer" in json.dumps(server.requests[-1])
+
+
+def test_an_agent_behind_an_approval_is_not_offered(serve):
+    team = json.loads(Path("team.json").read_text())
+    team["agents"]["billing"]["delegates"] = [{"agent": "clerk", "approval": True}]
+    write_team(agents=team["agents"])
+    served = serve()
+    assert [model["id"] for model in served.get("/v1/models")["data"]] == ["desk", "billing"]
+    assert served.ask("POST", "/v1/runs", {"prompt": "Pay 1", "agent": "clerk"})[0] == 404
+
+
+def test_a_server_does_not_show_the_runs_of_other_agents(serve, server):
+    server.script("Hello.")
+    run = Agent("openai:m", name="diary").prepare("Secret", journal="runs.db").result().run_id
+    served = serve()
+    assert served.get("/v1/runs")["runs"] == []
+    for path in ["", "/events", "/steps/1"]:
+        assert served.ask("GET", f"/v1/runs/{run}{path}")[0] == 404

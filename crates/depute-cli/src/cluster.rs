@@ -16,7 +16,7 @@ pub(crate) struct ClusterOptions {
     #[arg(long, value_name = "HOST:PORT")]
     temporal: Option<Option<String>>,
     /// Temporal's task queue [default: one for each lead's name and journal]
-    #[arg(long, value_name = "NAME", requires = "temporal")]
+    #[arg(long, value_name = "NAME")]
     task_queue: Option<String>,
 }
 
@@ -41,6 +41,7 @@ impl ClusterOptions {
             }
             #[cfg(not(feature = "temporal"))]
             Some(_) => Err(absent(journal)),
+            None if self.task_queue.is_some() => Err(mistake("--task-queue needs --temporal")),
             None => warm_up(lead).await.map(|()| None),
         }
     }

@@ -84,7 +84,7 @@ impl JournalOptions {
     }
 }
 
-/// Or a connection string. Neither is repeated in a message.
+/// Whether it is a URL or a connection string, which no message may repeat.
 fn is_url(path: &Path) -> bool {
     ["://", "password=", "host="].iter().any(|sign| path.to_string_lossy().contains(sign))
 }

@@ -35,7 +35,7 @@ pub fn check_pairs(messages: &[Message]) -> Result<(), String> {
 }
 
 /// A frame's history without the engine's notes and the answers that they corrected.
-pub fn without_notes(history: &[Message]) -> Vec<Message> {
+pub(crate) fn without_notes(history: &[Message]) -> Vec<Message> {
     let mut kept = Vec::with_capacity(history.len());
     for (index, message) in history.iter().enumerate() {
         let is_corrected = matches!(message, Message::Assistant(_))

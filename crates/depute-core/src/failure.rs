@@ -28,7 +28,7 @@ pub enum ErrorKind {
     Unavailable,
     /// The provider was silent for too long.
     Timeout,
-    /// The provider's reply could not be read or is over a size limit.
+    /// The reply is over a limit, or has a kind of call that cannot be run.
     BadReply,
     /// The reply stopped at the token limit.
     CutOff,

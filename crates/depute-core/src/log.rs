@@ -6,7 +6,6 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
-
 use serde_json::{Map, Value};
 
 use crate::spec::{History, Mode};
@@ -36,7 +35,7 @@ pub enum Record {
     Started(Arc<Start>),
     /// The run is given these limits, in place of any earlier ones of the same kinds.
     Budgeted(Box<Budget>),
-    /// What a frame's model is told in this stage from here on. Only a replay reads it.
+    /// What a frame's model is told in this stage from here on.
     Briefed { frame: FrameId, stage: Stage, briefing: Arc<Briefing> },
     /// A model replied.
     Replied { frame: FrameId, stage: Stage, reply: Arc<Reply> },
@@ -161,6 +160,14 @@ pub struct Start {
     pub guards: Vec<Guard>,
 }
 
+impl Start {
+    /// The text of the user's last message in the input.
+    pub fn prompt(&self) -> Cow<'_, str> {
+        let last = self.messages.iter().rfind(|message| matches!(message, Message::User(_)));
+        last.map(Message::text).unwrap_or_default()
+    }
+}
+
 /// Something that restrains an agent.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Guard {
@@ -168,14 +175,6 @@ pub struct Guard {
     pub agent: Arc<str>,
     /// A tool of its that needs approval; none stands for its hooks.
     pub tool: Option<Arc<str>>,
-}
-
-impl Start {
-    /// The text of the user's last message in the input.
-    pub fn prompt(&self) -> Cow<'_, str> {
-        let last = self.messages.iter().rfind(|message| matches!(message, Message::User(_)));
-        last.map(Message::text).unwrap_or_default()
-    }
 }
 
 /// A team file, and what it was opened with.

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 use std::fmt;
-
 use std::sync::Arc;
 
 use serde::de::{DeserializeOwned, Error as _};

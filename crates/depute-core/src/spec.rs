@@ -1,7 +1,6 @@
 //! What the machine needs to know about an agent and its tools.
 
 use std::collections::HashMap;
-
 use std::str::FromStr;
 use std::sync::Arc;
 

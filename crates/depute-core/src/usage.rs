@@ -37,16 +37,13 @@ impl Usage {
 
 impl Default for Usage {
     fn default() -> Self {
-        let [input_tokens, output_tokens, cache_read_tokens, cache_write_tokens, reasoning_tokens] =
-            [0; 5];
-        let cost = Some(0.0);
         Self {
-            input_tokens,
-            output_tokens,
-            cache_read_tokens,
-            cache_write_tokens,
-            reasoning_tokens,
-            cost,
+            input_tokens: 0,
+            output_tokens: 0,
+            cache_read_tokens: 0,
+            cache_write_tokens: 0,
+            reasoning_tokens: 0,
+            cost: Some(0.0),
         }
     }
 }

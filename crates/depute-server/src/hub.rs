@@ -5,12 +5,12 @@ use std::collections::hash_map::Entry;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use axum::body::{Bytes, HttpBody, to_bytes};
-use axum::extract::{FromRequest, Request, State};
+use axum::extract::State;
 use axum::http::StatusCode;
 use axum::http::request::Parts;
 use depute::{
-    Agent, Error, ErrorKind, Event, Events, Failure, Journal, Recording, Run, RunId, Workers,
+    Agent, Error, ErrorKind, Event, Events, Failure, Journal, Query, Recording, Run, RunId,
+    RunInfo, Workers,
 };
 use depute_core::suggest;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
@@ -20,7 +20,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::chat::Unanswered;
 use crate::problem::Problem;
-use crate::{MAX_BODY_BYTES, Preparation, Server, mistake};
+use crate::{Preparation, Server, mistake};
 
 /// Under the 10 seconds after which Docker kills.
 const GRACE: Duration = Duration::from_secs(8);
@@ -87,11 +87,8 @@ impl Hub {
         }
         let mut agents = Vec::new();
         if let Team::Given(lead) = &team {
-            let others = lead.team_names().into_iter().filter(|name| *name != lead.name());
-            // An agent that is called directly has none of the lead's guardrails or approvals.
-            let others = others.filter(|_| !is_chat_only);
-            agents
-                .extend([lead.clone()].into_iter().chain(others.filter_map(|n| lead.teammate(n))));
+            agents.push(lead.clone());
+            agents.extend(lead.open_teammates().into_iter().filter(|_| !is_chat_only));
         }
         let slots = || Arc::new(Semaphore::new(max_runs.min(Semaphore::MAX_PERMITS)));
         let (unanswered, cancels, tasks, stopping, stopped) = Default::default();
@@ -119,7 +116,7 @@ impl Hub {
             let message = match name.filter(|_| !self.agents.is_empty()) {
                 Some(name) => {
                     let fix = suggest(name, self.agents.iter().map(Agent::name));
-                    format!("the team has no agent `{name:.100}`; {fix}")
+                    format!("this server offers no agent `{name:.100}`; {fix}")
                 }
                 None => "this server only shows a journal; `depute serve` starts runs".into(),
             };
@@ -127,10 +124,25 @@ impl Hub {
         })
     }
 
+    /// A query for the runs that it shows. Other teams share the default journal.
+    pub(crate) fn query(&self) -> Query {
+        let mut query = Query::new();
+        if let Team::Given(lead) = &self.team {
+            query.agents = Some(lead.team_names().into_iter().map(Into::into).collect());
+        }
+        query
+    }
+
+    pub(crate) async fn info(&self, run: RunId) -> Result<RunInfo, Problem> {
+        self.journal.runs(&self.query().run(run)).await?.pop().ok_or_else(|| no_run(run))
+    }
+
     pub(crate) async fn recording(&self, run: RunId) -> Result<Recording, Problem> {
         match self.journal.load(run).await? {
             log if log.is_empty() => Err(no_run(run)),
-            log => Ok(Recording::new(log)?),
+            log => Some(Recording::new(log)?)
+                .filter(|r| self.query().matches(r.info()))
+                .ok_or_else(|| no_run(run)),
         }
     }
 
@@ -266,7 +278,7 @@ impl Hub {
     }
 }
 
-pub(crate) fn no_run(run: RunId) -> Problem {
+fn no_run(run: RunId) -> Problem {
     Problem::new(StatusCode::NOT_FOUND, format!("the journal has no run {run}"))
 }
 
@@ -275,26 +287,4 @@ fn take_slot(slots: &Arc<Semaphore>, what: &str) -> Result<OwnedSemaphorePermit,
         let message = format!("the server has its most {what}; try again, or raise --max-runs");
         Problem::new(StatusCode::TOO_MANY_REQUESTS, message).code("rate_limit_exceeded")
     })
-}
-
-/// A request for a run. The ticket is taken before the body, which bounds the bodies in memory.
-pub(crate) struct Order(pub(crate) Ticket, pub(crate) Bytes);
-
-impl FromRequest<Arc<Hub>> for Order {
-    type Rejection = Problem;
-
-    async fn from_request(request: Request, hub: &Arc<Hub>) -> Result<Self, Problem> {
-        let (parts, body) = request.into_parts();
-        let ticket = hub.ticket(parts)?;
-        let too_large = || {
-            let message = format!("a request's body may be {} MiB", MAX_BODY_BYTES >> 20);
-            Problem::new(StatusCode::PAYLOAD_TOO_LARGE, message)
-        };
-        if body.size_hint().lower() > MAX_BODY_BYTES as u64 {
-            return Err(too_large());
-        }
-        let late = |_| Problem::new(StatusCode::REQUEST_TIMEOUT, "the body did not arrive in time");
-        let read = timeout(PATIENCE, to_bytes(body, MAX_BODY_BYTES)).await.map_err(late)?;
-        Ok(Self(ticket, read.map_err(|_| too_large())?))
-    }
 }

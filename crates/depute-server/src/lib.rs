@@ -18,6 +18,7 @@ mod hub;
 mod listen;
 mod mcp;
 mod openapi;
+mod order;
 mod problem;
 mod runs;
 mod viewer;

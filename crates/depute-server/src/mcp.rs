@@ -20,7 +20,8 @@ use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
 
-use crate::hub::{Hub, Order};
+use crate::hub::Hub;
+use crate::order::Order;
 use crate::{MAX_BODY_BYTES, mistake, notice_of_pause};
 
 #[derive(Clone)]

@@ -11,14 +11,14 @@ use serde_json::{Value, json};
 pub(crate) struct Problem {
     status: StatusCode,
     pub(crate) message: String,
-    code: Value,
+    code: Box<Value>,
     /// The run that has been started, if any.
     run: Option<RunId>,
 }
 
 impl Problem {
     pub(crate) fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into(), code: Value::Null, run: None }
+        Self { status, message: message.into(), code: Box::default(), run: None }
     }
 
     pub(crate) fn bad(message: impl Into<String>) -> Self {
@@ -26,7 +26,7 @@ impl Problem {
     }
 
     pub(crate) fn code(self, code: impl Into<Value>) -> Self {
-        Self { code: code.into(), ..self }
+        Self { code: Box::new(code.into()), ..self }
     }
 
     pub(crate) fn of_run(self, run: RunId) -> Self {
@@ -66,7 +66,12 @@ impl From<Error> for Problem {
             Timeout => StatusCode::GATEWAY_TIMEOUT,
             _ => StatusCode::BAD_GATEWAY,
         };
-        Self { status, message: error.to_string(), code: json!(error.kind()), run: error.run_id() }
+        Self {
+            status,
+            message: error.to_string(),
+            code: json!(error.kind()).into(),
+            run: error.run_id(),
+        }
     }
 }
 

@@ -1,7 +1,7 @@
 //! The same teams on many machines. Postgres has the logs, and Temporal says which worker drives which.
 //!
-//! Only a run's id passes through Temporal. A caller stores the run's start or its answers, and
-//! wakes a workflow, whose one activity is the ordinary driver.
+//! No conversation passes through Temporal. A caller stores a run's start or its answers, and wakes
+//! a workflow, whose main activity is the ordinary driver.
 
 mod worker;
 mod workflow;

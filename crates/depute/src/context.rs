@@ -57,13 +57,6 @@ impl Context {
 #[derive(Debug)]
 pub struct Dep<T>(Arc<T>);
 
-impl<T> Dep<T> {
-    /// Wraps a value, for calling a tool's function directly.
-    pub fn new(value: T) -> Self {
-        Self(Arc::new(value))
-    }
-}
-
 impl<T> Clone for Dep<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())

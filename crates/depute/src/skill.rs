@@ -40,7 +40,7 @@ impl Skill {
         Self::read(&file).map_err(|fault| Error::setup(format!("skill {} {fault}", file.display())))
     }
 
-    /// Reads one skill, or each skill folder and Markdown file with front matter in a folder.
+    /// Reads one skill, or each skill folder and Markdown file in a folder, except a README.
     pub fn load_all(path: impl AsRef<Path>) -> Result<Vec<Self>, Error> {
         let path = path.as_ref();
         if !path.is_dir() || main_file(path).is_some() {

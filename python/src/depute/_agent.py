@@ -8,11 +8,12 @@ from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Mappi
 from typing import TYPE_CHECKING, Any, Generic, Union, overload
 
 from . import _encoding, _native
+from ._environment import apply_environment
 from ._errors import SetupError
 from ._hooks import Attached, Observer
 from ._journal import Recording, StoredSession, as_journal, as_recording, is_url
 from ._member import INHERITED, Link, Member, Team, needing_deps
-from ._model import NO_SETTINGS, Layer, Model, as_model, load_dotenv
+from ._model import NO_SETTINGS, Layer, Model, as_model
 from ._options import AgentOptions, RunOptions, checked, take_layer
 from ._output import Check, Output
 from ._run import Run, Setting, answers
@@ -120,7 +121,7 @@ class Agent(Member, Generic[T]):
         and `model` replaces every model. With a recording as `offline`, it is made to replay that
         run: its commands need not exist, and no MCP server is reached.
         """
-        load_dotenv()
+        apply_environment()
         kept, models = [as_tool(tool) for tool in tools], dict(models or {})
         native = _native.Agent.from_file(
             (path, text, None if offline is None else as_recording(offline)._native),

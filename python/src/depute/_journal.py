@@ -103,7 +103,7 @@ class Journal:
     def follow(self, run_id: str, after: str | None = None) -> Iterator[Json]:
         """Yield the events of a run that any process drives, until it stops.
 
-        Each has a `cursor`, which as `after` goes on from there. A reply's text comes whole.
+        Each has a `cursor`, which as `after` goes on from there.
         """
         for cursor, event in iter(self._native().follow(run_id, after).next, None):
             yield {**json.loads(event), "cursor": cursor}

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from . import _native
 from ._encoding import encode
+from ._environment import apply_environment
 from ._errors import SetupError
 from ._journal import Recording, as_recording
-from ._model import load_dotenv
 from ._tool import ServedTool, Tool
 from ._values import Path
 
@@ -67,7 +67,7 @@ class McpServer:
     def tools(self) -> list[Tool]:
         """Its tools. The first use starts or reaches the server, and blocks until it answers."""
         if self._tools is None:
-            load_dotenv()
+            apply_environment()
             self._tools = list(map(ServedTool, _native.mcp_tools(encode(self._spec), None)))
         return list(self._tools)
 

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any, Union
 
 from . import _native
 from ._encoding import encode
+from ._environment import apply_environment
 from ._errors import SetupError
 from ._hooks import Attached
-from ._model import NO_SETTINGS, Layer, Model, load_dotenv
+from ._model import NO_SETTINGS, Layer, Model
 from ._output import Check, Output
 from ._tool import Tool, definitions
 from ._values import Json
@@ -57,7 +58,6 @@ class Team:
     is_parallel: bool
     speakers: dict[str, Output | None] = field(default_factory=dict)
     """The lead and the agents that it can hand off to, with the form that carries over to each."""
-
     needs_deps: str | None = None
     """A tool that cannot do without the run's `deps`."""
 
@@ -148,7 +148,7 @@ class Member:
             return known[1]
 
     def _build(self, name: str | None, entries: list[Entry], below: list[Team]) -> Team:
-        load_dotenv()
+        apply_environment()
         outputs = {agent: output for team in below for agent, output in team.outputs.items()}
         name = name or self._spec.get("name")
         if name is None:

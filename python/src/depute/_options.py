@@ -81,7 +81,7 @@ class RunOptions(Overrides, total=False):
     session: Session | StoredSession | str
     """A conversation, or the name of one in the `journal`."""
     journal: Journal | Path
-    """Where the log is kept: a journal, or the path of an SQLite one."""
+    """Where the log is kept: a journal, the path of an SQLite one, or a `postgres://` URL."""
     on: Cluster
     """Has its workers drive the run, in its journal."""
     budget: Budget

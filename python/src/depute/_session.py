@@ -54,7 +54,6 @@ class HistoryTurn:
     def __init__(self, agent: Any, under_way: list[HistoryTurn]) -> None:
         self._agent, self._under_way = agent, under_way
         self._session: Session | None = None
-
         self._added: list[Json] = []
         self._is_alone = True
 

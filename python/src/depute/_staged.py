@@ -10,9 +10,10 @@ from types import ModuleType
 from typing import Any, Union
 
 from . import _encoding, _native
+from ._environment import apply_environment
 from ._errors import LimitReached, Paused, RunError, SetupError
 from ._member import Entry, Link, Member, Team
-from ._model import NO_SETTINGS, Layer, Model, load_dotenv
+from ._model import NO_SETTINGS, Layer, Model
 from ._options import STAGES
 from ._run import Run, Setting
 from ._session import Session
@@ -109,7 +110,7 @@ def _with_default_model(config: Mapping[str, Any] | None) -> Json:
     name = config["model"] = config.get("model") or "usf-mini"
     if isinstance(name, Model) or config.get("provider") or config.get("base_url"):
         return config
-    load_dotenv()
+    apply_environment()
     if not (os.environ.get("USF_BASE_URL") or name.rpartition("/")[2].startswith("usf-")):
         raise SetupError(
             f"model `{name}` has no provider; set `provider`, set `base_url`, or set USF_BASE_URL"

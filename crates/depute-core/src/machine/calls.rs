@@ -133,7 +133,6 @@ impl Machine {
                 }
                 Ok(()) => Move::Clear,
             },
-
             Status::Cleared
                 if *needs_approval || might_repeat || tool.approval == Approval::Always =>
             {

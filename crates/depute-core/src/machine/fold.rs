@@ -221,7 +221,6 @@ impl Machine {
 
     fn charge(&mut self, frame: FrameId, usage: Usage, estimate: u64) {
         let frame = &mut self.frames[frame.index()];
-
         self.spending.settle(frame.agent.clone(), frame.reserved.take(), usage, estimate);
         self.ready.extend(self.spending.queued.drain(..));
     }
@@ -277,7 +276,6 @@ impl Frame {
             compaction: None,
             recap: 0,
             archived: Vec::new(),
-
             depth: 0,
             phase: Phase::Ask,
             stage: None,

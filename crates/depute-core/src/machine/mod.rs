@@ -28,7 +28,7 @@ use crate::{
 /// The most levels of delegation below the agent that was called.
 pub const MAX_DEPTH: u32 = 32;
 /// The most delegations in one run.
-pub const MAX_FRAMES: usize = 10_000;
+const MAX_FRAMES: usize = 10_000;
 
 /// The state of one run.
 #[derive(Debug)]

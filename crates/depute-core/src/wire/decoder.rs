@@ -9,7 +9,7 @@ use super::{Encoder, Protocol, Target, anthropic, chat, responses};
 use crate::{ErrorKind, Failure, Reply, Usage};
 
 /// The most tool calls in one reply.
-pub const MAX_CALLS: usize = 1024;
+pub(super) const MAX_CALLS: usize = 1024;
 pub(super) const MAX_BLOCKS: usize = 4096;
 
 /// A piece of a reply, as it arrives.

@@ -18,7 +18,7 @@ mod strict;
 use std::sync::Arc;
 
 pub use chat::import;
-pub use decoder::{Decoder, Delta, MAX_CALLS};
+pub use decoder::{Decoder, Delta};
 pub use dialect::{Dialect, Protocol};
 pub use encoder::Encoder;
 pub use errors::read_error;

@@ -16,8 +16,9 @@ use depute::Agent;
 pub(crate) use retries::Unanswered;
 use serde_json::{Value, json};
 
-use crate::hub::{Hub, Order, Shared};
+use crate::hub::{Hub, Shared};
 use crate::openapi;
+use crate::order::Order;
 use crate::problem::Problem;
 
 pub(crate) fn routes() -> Router<Arc<Hub>> {

@@ -5,13 +5,14 @@ use std::sync::Arc;
 
 use axum::Json;
 use axum::http::StatusCode;
-use depute::{Budget, CallId, Fork, Input, Journal, Mode, Query, Run, RunId, StoredSession};
+use depute::{Budget, CallId, Fork, Input, Mode, Run, RunId, RunInfo, StoredSession};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::InPath;
-use crate::hub::{Hub, Order, Shared, Ticket, no_run};
+use crate::hub::{Hub, Shared, Ticket};
 use crate::openapi;
+use crate::order::Order;
 use crate::problem::Problem;
 
 type Accepted = Result<(StatusCode, Json<Value>), Problem>;
@@ -85,12 +86,10 @@ pub(super) async fn fork(hub: Shared, id: InPath<RunId>, Order(ticket, body): Or
 }
 
 pub(super) async fn cancel(hub: Shared, id: InPath<RunId>) -> Accepted {
-    let id = *id?;
+    let RunInfo { id, status, .. } = hub.info(*id?).await?;
     if hub.cancel(id).await? {
         return accepted(id);
     }
-    let status =
-        hub.journal.runs(&Query::new().run(id)).await?.pop().ok_or_else(|| no_run(id))?.status;
     let message = match status {
         depute::Status::Running => "another process is driving the run; stop it there".into(),
         _ => format!("the run is {}, so there is nothing to cancel", status.as_str()),

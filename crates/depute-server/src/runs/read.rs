@@ -8,15 +8,15 @@ use axum::response::sse::{self, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use depute::log::Record;
 use depute::{
-    Action, Arguments, Cursor, Follower, Journal, Message, Query, Recording, RunId, RunInfo,
-    Status, Step, Task, Waiting,
+    Action, Arguments, Cursor, Follower, Journal, Message, Recording, RunId, RunInfo, Status, Step,
+    Task, Waiting,
 };
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::InPath;
-use crate::hub::{Hub, Shared, no_run};
+use crate::hub::Shared;
 use crate::problem::Problem;
 
 const PAGE: usize = 50;
@@ -41,15 +41,11 @@ pub(super) async fn list(hub: Shared, options: Options<Listing>) -> Result<Json<
     let Listing { run, status, session, search, before, limit } = options?.0;
     let limit = Some(limit.unwrap_or(PAGE)).filter(|limit| (1..=MAX_PAGE).contains(limit));
     let limit = limit.ok_or_else(|| Problem::bad(format!("`limit` must be 1 to {MAX_PAGE}")))?;
-    let mut query = Query::new().limit(limit + 1);
+    let mut query = hub.query().limit(limit + 1);
     (query.run, query.status, query.session) = (run, status, session);
     (query.search, query.before) = (search, before);
     let runs = hub.journal.runs(&query).await?;
     Ok(Json(json!({"runs": runs[..runs.len().min(limit)], "has_more": runs.len() > limit})))
-}
-
-async fn info(hub: &Hub, id: RunId) -> Result<RunInfo, Problem> {
-    hub.journal.runs(&Query::new().run(id)).await?.pop().ok_or_else(|| no_run(id))
 }
 
 #[derive(Deserialize)]
@@ -78,11 +74,11 @@ pub(super) async fn run(
 ) -> Result<Response, Problem> {
     let (id, is_brief) = (*id?, options?.brief);
     // A copy of a log cannot tell a live run from a dead one. The run may start or end meanwhile.
-    let was_running = info(&hub, id).await?.status == Status::Running;
+    let was_running = hub.info(id).await?.status == Status::Running;
     let recording = hub.recording(id).await?;
     let (mut shown, mut task) = (recording.info().clone(), recording.tree());
     if shown.status == Status::Interrupted
-        && (was_running || info(&hub, id).await?.status != Status::Interrupted)
+        && (was_running || hub.info(id).await?.status != Status::Interrupted)
     {
         shown.status = Status::Running;
     }
@@ -187,7 +183,7 @@ pub(super) async fn events(
     let cursor = after.as_deref().into_iter().chain(last).map(str::parse::<Cursor>);
     let cursor = cursor.collect::<Result<Vec<_>, _>>().map_err(Problem::bad)?.pop();
     let slot = hub.follower_slot()?;
-    let is_running = info(&hub, id).await?.status == Status::Running;
+    let is_running = hub.info(id).await?.status == Status::Running;
     let follower = Follower::new(&hub.journal, id).after(cursor.unwrap_or_default());
     let events = stream::try_unfold((follower, slot), |(mut follower, slot)| async move {
         let Some((cursor, event)) = follower.next().await.map_err(axum::Error::new)? else {

@@ -84,13 +84,7 @@ impl AgentBuilder {
         self.change(|agent| agent.is_orchestrator = true)
     }
 
-    /// Adds a skill.
-    #[cfg(feature = "files")]
-    pub fn skill(self, skill: Skill) -> Self {
-        self.skills([skill])
-    }
-
-    /// Adds several skills.
+    /// Adds skills.
     #[cfg(feature = "files")]
     pub fn skills(self, skills: impl IntoIterator<Item = Skill>) -> Self {
         self.change(|agent| agent.skills.extend(skills))

@@ -59,7 +59,6 @@ pub(crate) type Team = HashMap<Arc<str>, Arc<Member>>;
 pub(crate) struct Member {
     pub(crate) name: Arc<str>,
     description: String,
-
     pub(crate) instructions: String,
     backstory: String,
     goal: String,
@@ -208,6 +207,29 @@ impl Agent {
         let mut names: Vec<_> = self.0.team.keys().map(|name| &**name).collect();
         names.sort_unstable();
         names
+    }
+
+    /// The other agents of its team that a stranger may call directly, in alphabetical order. One
+    /// that stands behind an approval, or below an agent with hooks, is left out.
+    pub fn open_teammates(&self) -> Vec<Self> {
+        let links = |member: &Member| {
+            Vec::from_iter(member.tools.iter().filter_map(|tool| match &tool.spec().kind {
+                ToolKind::Delegate { agent, .. } | ToolKind::Handoff { agent } => {
+                    Some((agent.clone(), tool.asks_approval() || !member.hooks.is_empty()))
+                }
+                _ => None,
+            }))
+        };
+        let all = self.team().values().flat_map(|member| links(member));
+        let mut queue = Vec::from_iter(all.filter(|(_, is_guarded)| *is_guarded));
+        let mut closed = HashSet::from([self.0.member.name.clone()]);
+        while let Some((name, _)) = queue.pop() {
+            if closed.insert(name.clone()) {
+                queue.extend(self.team().get(&name).into_iter().flat_map(|member| links(member)));
+            }
+        }
+        let open = self.team_names().into_iter().filter(|name| !closed.contains(*name));
+        open.filter_map(|name| self.teammate(name)).collect()
     }
 
     /// Gets every model of the team ready: checks its key, or downloads and loads it.

@@ -115,7 +115,9 @@ impl Follower {
     }
 
     pub(crate) fn hand_machine_to(self, place: &mut Machine) {
-        self.machine.into_iter().for_each(|machine| *place = machine);
+        if let Some(machine) = self.machine {
+            *place = machine;
+        }
     }
 
     /// Finds what is new, or waits a little.

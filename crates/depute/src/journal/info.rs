@@ -39,7 +39,6 @@ impl RunInfo {
     /// Describes a run that is being driven, from its state and its log.
     pub(crate) fn new(machine: &Machine, log: &[Entry]) -> Self {
         let start = machine.start();
-
         let beginning =
             log.iter().rfind(|e| matches!(e.record, Record::Started(_) | Record::Forked(_)));
         let mut info = Self {
@@ -117,6 +116,8 @@ impl FromStr for Status {
 pub struct Query {
     /// Only this one.
     pub run: Option<RunId>,
+    /// Only those in which one of these agents was called.
+    pub agents: Option<Vec<String>>,
     /// Only those that were stored before this one, for the next page of a list.
     pub before: Option<RunId>,
     /// Only those with this text, in any case, in their id, agent, session or start of the prompt.
@@ -158,6 +159,10 @@ impl Query {
     /// Whether a run fits all that is asked but `before` and `limit`.
     pub fn matches(&self, run: &RunInfo) -> bool {
         self.status.is_none_or(|status| status == run.status)
+            && self
+                .agents
+                .as_ref()
+                .is_none_or(|names| names.iter().any(|name| **name == *run.agent))
             && self.run.is_none_or(|id| id == run.id)
             && self.session.as_deref().is_none_or(|name| Some(name) == run.session.as_deref())
             && self.search.as_ref().map(|text| text.to_lowercase()).is_none_or(|text| {

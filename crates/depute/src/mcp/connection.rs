@@ -16,12 +16,12 @@ use rmcp::transport::streamable_http_client::StreamableHttpError;
 use rmcp::{RoleClient, ServiceError};
 use serde_json::{Map, Value, json};
 use tokio::time::timeout;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::child::Child;
 use super::content::to_result;
 use super::place::Place;
 use crate::background::{Background, Resident};
-use crate::tool::Dequeue;
 use crate::{CallId, ToolResult};
 
 const FAREWELL: Duration = Duration::from_millis(500);
@@ -85,8 +85,7 @@ impl Connection {
         &self,
         work: impl FnOnce(Arc<Link>) -> F,
     ) -> Result<T, String> {
-        let task = self.0.spawn(work)?;
-        let _guard = Dequeue(task.abort_handle());
+        let task = AbortOnDropHandle::new(self.0.spawn(work)?);
         let ended = task.await.unwrap_or_else(|error| Err(format!("was lost: {error}")));
         ended.map_err(|fault| format!("{:.4000}", self.0.settings.0.redact(fault)))
     }

@@ -106,7 +106,8 @@ impl Model {
         self.refuse(fault).change(|config| config.timeout = Some(silence))
     }
 
-    /// How often a request is sent again after a failure that may pass. The default is 2.
+    /// How often a request is sent again after a failure that may pass. The default is 2, or 0 for a
+    /// provider of your own.
     pub fn retries(self, retries: u32) -> Self {
         self.change(|config| config.retries = Some(retries))
     }
@@ -137,8 +138,8 @@ impl Model {
         self.refuse(fault).change(|config| config.context_window = Some(tokens))
     }
 
-    /// A model to ask when this one, after its retries, is unavailable, rate-limited or out of
-    /// quota. Fallbacks are tried in the order in which they were added.
+    /// A model to ask when this one, after its retries, is unavailable, silent, rate-limited or out of
+    /// quota, or floods. Fallbacks are tried in the order in which they were added.
     pub fn fallback(self, model: impl Into<Self>) -> Self {
         self.change(|config| config.fallbacks.push(model.into()))
     }

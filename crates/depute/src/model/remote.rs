@@ -207,7 +207,6 @@ impl Endpoint {
                     return Err(self.silent());
                 }
                 size += chunk.len();
-
                 if size > limit { Err(too_large("the reply", limit)) } else { Ok(chunk) }
             }))
         })

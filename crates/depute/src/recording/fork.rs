@@ -68,7 +68,9 @@ impl Fork {
             replaced = Some(*call);
         }
         for Entry { record, .. } in &mut log {
-            record.call_mut().into_iter().for_each(|call| call.run = run);
+            if let Some(call) = record.call_mut() {
+                call.run = run;
+            }
             let Record::Started(start) = record else { continue };
             let start = Arc::make_mut(start);
             (start.run, start.session, start.source) = (run, None, source.clone());

@@ -1,5 +1,6 @@
 //! Runs: what a caller can set, and the ways to wait for one.
 
+mod approval;
 mod driver;
 mod effects;
 mod flight;

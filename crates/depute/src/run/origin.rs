@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use depute_core::conversation;
 use depute_core::log::{Answer, Entry, FORMAT, Record, Start, Stop};
-use depute_core::machine::{Invocation, Machine};
+use depute_core::machine::Machine;
 
 use super::driver::Driver;
 use super::workers::{check_guards, guards_of};
 use super::{Options, new_run_id};
 use crate::recording::{load, worked};
 use crate::{
-    Agent, Budget, CallId, ContextMode, ErrorKind, Failure, Fork, FrameId, Input, Mode, Reason,
-    RunId, Schema, Settings, ToolKind, now,
+    Agent, Budget, CallId, ContextMode, ErrorKind, Failure, Fork, FrameId, Input, Mode, RunId,
+    Schema, Settings, now,
 };
 
 impl Driver {
@@ -169,66 +169,5 @@ impl Driver {
 
     fn log_budget(&mut self) -> Result<(), Failure> {
         self.options.budget.take().map_or(Ok(()), |budget| self.commit(Record::Budgeted(budget)))
-    }
-
-    /// An approval is for the tool that the person was shown, reached in the same way.
-    fn check_approval(
-        &mut self,
-        id: CallId,
-        call: &Invocation,
-        reason: Reason,
-    ) -> Result<(), Failure> {
-        let name = call.name();
-        let changed = |what: String| {
-            Err(Failure::setup(format!(
-                "the team has changed since call {id} began to wait: {what}; \
-                 change it back, deny the call, or supply its result"
-            )))
-        };
-        let seat = self.seats.get(id.frame, &self.machine, &self.agent, &self.options)?;
-        if let Some(change) = self.machine.change_under(call, &seat.role) {
-            return changed(format!("tool `{name}` of agent `{}`: {change}", seat.member.name));
-        }
-        let (tool, was) =
-            (seat.tool(name)?, self.machine.terms(call).and_then(|t| t.command.as_ref()));
-        // A team may move, but one that still stands where it was is another team.
-        if let Some((old, new)) = was.zip(tool.spec().command.as_ref())
-            && old.folder != new.folder
-            && std::path::Path::new(&old.folder).exists()
-        {
-            return changed(format!(
-                "tool `{name}` ran in {} and would now run in {}",
-                old.folder, new.folder
-            ));
-        }
-        if reason == Reason::Caller && tool.spec().kind == ToolKind::External {
-            return Err(Failure::setup(format!(
-                "`{name}` is run by the caller; supply the result of {id}"
-            )));
-        }
-        if id != self.machine.approval_id(call) {
-            let message = format!(
-                "the approval of {id} has been used, and the call waits again under a new id; \
-                 look at the run before you approve that"
-            );
-            return Err(Failure::new(ErrorKind::Stale, message));
-        }
-        let mut frame = id.frame;
-        while let Some(parent) = self.machine.frame(frame).parent {
-            let below = self.machine.frame(frame);
-            let delegate = below.predecessors.first().unwrap_or(&below.agent).clone();
-            let above = self.seat(parent.frame)?;
-            let mut kinds = above.role.tools.specs().iter().map(|tool| &tool.kind);
-            if !kinds
-                .any(|kind| matches!(kind, ToolKind::Delegate { agent, .. } if *agent == delegate))
-            {
-                return changed(format!(
-                    "`{}` no longer delegates to `{delegate}`",
-                    above.member.name
-                ));
-            }
-            frame = parent.frame;
-        }
-        Ok(())
     }
 }

@@ -73,7 +73,6 @@ impl Driver {
             match record {
                 // What was in flight then was lost, as it is when a log is loaded.
                 Record::Resumed if !was_paused => replay.start_over(&log[..=position])?,
-
                 _ => replay.follow(record).await?,
             }
             replay.step += usize::from(is_step(record));

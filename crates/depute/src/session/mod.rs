@@ -6,7 +6,6 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
 use depute_core::conversation::{check_pairs, window_start};
-
 use depute_core::machine::Machine;
 pub use stored::StoredSession;
 

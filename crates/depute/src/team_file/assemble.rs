@@ -1,6 +1,6 @@
 //! From a file's entries to agents, with each mistake found at its line.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -34,6 +34,7 @@ struct Assembly<'a> {
 }
 
 pub(super) fn team(source: &TeamFile) -> Result<Agent, Mistake> {
+    source.check_prose()?;
     let unplaced = |message: String| Mistake { place: None, message };
     let path = std::path::absolute(&source.path).map_err(|error| unplaced(error.to_string()))?;
     let mut assembly = Assembly {
@@ -272,6 +273,27 @@ impl<'a> Assembly<'a> {
 }
 
 impl TeamFile {
+    /// YAML ends `Refund order #17 only` at the `#`. A comment that is meant has a space after it.
+    fn check_prose(&self) -> Result<(), Mistake> {
+        let cut = HashSet::<&str>::from_iter(self.text.lines().filter_map(|line| {
+            let (text, rest) = line.split_once(": ")?.1.split_once(" #")?;
+            rest.starts_with(char::is_alphanumeric).then_some(text.trim_start())
+        }));
+        let agents =
+            self.file.agents.iter().filter_map(|(name, entry)| Some((name, entry.as_ref()?)));
+        let texts = agents.flat_map(|(name, agent)| {
+            [&agent.instructions, &agent.description, &agent.backstory, &agent.goal]
+                .map(|text| (name, text))
+        });
+        let tools = self.file.tools.iter().flatten().map(|(name, tool)| (name, &tool.description));
+        texts.chain(tools).try_for_each(|(name, text)| match text.as_deref().filter(|text| cut.contains(text)) {
+            Some(text) => Err(name.mistake(format!(
+                "YAML reads what follows `{text:.60}` as a comment; put quotes around the text, or a space after the `#`"
+            ))),
+            None => Ok(()),
+        })
+    }
+
     pub(super) fn command(
         &self,
         words: &At<Vec<String>>,

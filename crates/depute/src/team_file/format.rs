@@ -30,6 +30,7 @@ pub(super) struct File {
     pub(super) tools: Option<IndexMap<At<String>, ToolEntry>>,
     /// MCP servers by name.
     #[schemars(with = "Option<IndexMap<String, ServerEntry>>")]
+    #[cfg_attr(not(feature = "mcp"), expect(dead_code, reason = "any build reads the same files"))]
     pub(super) mcp: Option<IndexMap<At<String>, ServerEntry>>,
 }
 
@@ -80,7 +81,7 @@ pub(super) struct ModelEntry {
     pub(super) price: Option<Price>,
     /// How many tokens fit in its context, if the bundled table does not say.
     pub(super) context_window: Option<u32>,
-    /// Models to ask when this one is unavailable, rate-limited or out of quota.
+    /// Models to ask when this one is unavailable, silent, rate-limited or out of quota, or floods.
     pub(super) fallbacks: Option<Vec<At<Short<ModelEntry>>>>,
     /// The most requests in flight.
     pub(super) max_concurrent: Option<u32>,
@@ -242,7 +243,7 @@ with_settings! {
         max_turns: Option<At<u32>>,
         /// The most calls of one reply that run at once (1).
         parallel: Option<At<u32>>,
-        /// How much of a tool result's text its model is shown (262144).
+        /// How much of a tool result's text its model is shown (262144, or a quarter of its context).
         max_result_bytes: Option<At<u32>>,
         /// Whether old messages are summarised when they no longer fit the context (true).
         compact: Option<bool>,

@@ -18,6 +18,7 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
 
 #[cfg(feature = "files")]
 pub use command::Command;
@@ -95,7 +96,7 @@ impl Tool {
             .change(|tool| tool.handler = Some(Arc::new(handler)))
     }
 
-    /// A tool that runs a plain function on a thread of its own, so that it stalls no other run.
+    /// A tool that runs a plain function on tokio's blocking pool, so that it stalls no other run.
     pub fn blocking<A, T, E>(
         name: &str,
         schema: impl Into<Schema>,
@@ -110,8 +111,8 @@ impl Tool {
         Self::new(name, schema, move |arguments: A, context| {
             let handler = handler.clone();
             let work = tokio::task::spawn_blocking(move || to_result(handler(arguments, context)));
-            let guard = Dequeue(work.abort_handle());
-            work.map(move |ended| match (ended.map_err(|error| error.try_into_panic()), guard).0 {
+            // One that still waits for a thread must not start after its call was given up.
+            AbortOnDropHandle::new(work).map(|ended| match ended.map_err(|e| e.try_into_panic()) {
                 Ok(result) => Ok(result),
                 Err(Ok(panic)) => std::panic::resume_unwind(panic),
                 Err(Err(cancelled)) => Err(cancelled),
@@ -335,15 +336,6 @@ impl Tool {
             }
         }
         Ok(())
-    }
-}
-
-/// Keeps work on another thread from starting, or going on, after its call was given up.
-pub(crate) struct Dequeue(pub(crate) tokio::task::AbortHandle);
-
-impl Drop for Dequeue {
-    fn drop(&mut self) {
-        self.0.abort();
     }
 }
 

@@ -124,6 +124,11 @@ for_each! {
         };
         assert_eq!(find("ÄRGER", None).await, [ids[2], ids[0]]);
         assert_eq!(find("clerk", Some(ids[2])).await, [ids[1], ids[0]]);
+        for (agent, count) in [("clerk", 3), ("cl", 0)] {
+            let mut query = Query::new();
+            query.agents = Some(vec!["other".into(), agent.into()]);
+            assert_eq!(shelf.list(query).await.len(), count);
+        }
         assert_eq!(find("%", None).await, [ids[1]]);
         assert_eq!(shelf.list(Query::new().run(ids[1])).await, [("100%".into(), Status::Done)]);
         assert_eq!(journal.load_from(ids[0], 2).await.unwrap(), journal.load(ids[0]).await.unwrap()[2..]);

@@ -254,3 +254,15 @@ fn the_schema_is_current_and_agrees_with_the_reader() {
     schema.check(&as_json(DESK)).unwrap();
     assert_has(schema.check(&as_json("agents: {a: {tols: []}}")).unwrap_err(), &["agents/a"]);
 }
+
+#[test]
+fn prose_that_yaml_would_cut_at_a_hash_is_refused() {
+    let build = |text: &str| {
+        let file = format!("model: openai:m\nagents:\n  a:\n    instructions: {text}\n");
+        depute::TeamFile::parse(&file, "team.yaml").unwrap().build()
+    };
+    assert_has(build("Refund order #17 only.").unwrap_err(), &["as a comment"]);
+    for fine in ["'Refund order #17 only.'", "Refund it. # A comment.", "Use C# only."] {
+        build(fine).unwrap();
+    }
+}

@@ -110,7 +110,9 @@ impl Reader for AnthropicReader {
             ("content_block_stop", ..) => {
                 let stopped =
                     self.blocks.iter_mut().rfind(|block| index.is_none() || block.index == index);
-                stopped.into_iter().for_each(|block| block.is_open = false);
+                if let Some(block) = stopped {
+                    block.is_open = false;
+                }
             }
             ("message_delta", .., Some(delta)) => {
                 self.read_message(

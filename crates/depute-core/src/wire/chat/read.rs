@@ -110,7 +110,6 @@ impl Reader for ChatReader {
         }
         heard.expect_whole(!self.calls.has_stray_arguments());
         let calls;
-
         (calls, self.replay.extra_content) = self.calls.finish();
         heard.expect_whole(!(self.expects_calls && calls.is_empty()));
         let native = (self.replay != Replay::default())
@@ -166,7 +165,9 @@ impl ChatReader {
 
         // OpenRouter reports cut-off arguments as `tool_calls`; only the native reason tells.
         for reason in [choice.finish_reason, choice.native_finish_reason].into_iter().flatten() {
-            ending(&reason)?.into_iter().for_each(|ending| heard.end(ending));
+            if let Some(ending) = ending(&reason)? {
+                heard.end(ending);
+            }
         }
         Ok(has_message)
     }

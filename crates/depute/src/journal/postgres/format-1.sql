@@ -5,7 +5,8 @@ CREATE TABLE depute_runs (
     number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     id text NOT NULL UNIQUE,
     status text NOT NULL,
-    -- As a JSON string, like all text that may hold a zero byte.
+    -- JSON strings, since text may hold a zero byte.
+    agent text NOT NULL,
     session text,
     search text NOT NULL,
     info text NOT NULL,
@@ -78,7 +79,7 @@ $$;
 -- Each change is one statement, so that a client which freezes holds no lock.
 -- It returns no row if the entries are stored, and otherwise the log's length and whether it is held.
 CREATE FUNCTION depute_append(
-    _format integer, _id text, _status text, _session text, _search text, _info text,
+    _format integer, _id text, _status text, _agent text, _session text, _search text, _info text,
     _process bigint, _writer bigint, _claim bigint, _place bigint,
     _times bigint[], _records text[], _earlier text[], _input text[]
 ) RETURNS TABLE (stored bigint, is_held boolean) LANGUAGE plpgsql AS $$
@@ -102,8 +103,8 @@ BEGIN
         ELSE depute_status(head.status, head.process) = 'running' END;
     IF is_held OR stored <> _place THEN RETURN NEXT; RETURN; END IF;
     IF head.number IS NULL THEN
-        INSERT INTO depute_runs (id, status, session, search, info, length, process, writer, earlier, input)
-        VALUES (_id, _status, _session, _search, _info, cardinality(_records), _process, _writer,
+        INSERT INTO depute_runs (id, status, agent, session, search, info, length, process, writer, earlier, input)
+        VALUES (_id, _status, _agent, _session, _search, _info, cardinality(_records), _process, _writer,
             depute_store(_earlier), depute_store(_input))
         RETURNING number INTO head.number;
     ELSE

@@ -199,6 +199,7 @@ impl Journal for PostgresJournal {
             Box::new(FORMAT),
             Box::new(id.to_string()),
             Box::new(info.status.as_str()),
+            Box::new(quoted(agent)),
             Box::new(session.as_deref().map(quoted)),
             Box::new(searchable(&search)),
             Box::new(serde_json::to_string(info).map_err(|error| self.damaged(error))?),
@@ -210,7 +211,7 @@ impl Journal for PostgresJournal {
             Box::new(earlier),
             Box::new(input),
         ]);
-        let statement = "SELECT * FROM depute_append($1, $2, $3, $4, $5, $6, $14, $7, $8, $9, $10, $11, $12, $13)";
+        let statement = "SELECT * FROM depute_append($1, $2, $3, $4, $5, $6, $7, $15, $8, $9, $10, $11, $12, $13, $14)";
         let is_own = self.role == Role::Driver;
         let append = move |client, process| {
             run(client, statement, values.clone(), Some(if is_own { process } else { 0 }))
@@ -276,6 +277,7 @@ impl Journal for PostgresJournal {
             AND ($3 IS NULL OR status IN ($3, $4) AND depute_status(status, process) = $3)
             AND ($5 IS NULL OR strpos(search, $5) > 0)
             AND ($6 IS NULL OR number < (SELECT number FROM depute_runs WHERE id = $6))
+            AND ($8 IS NULL OR agent = ANY (string_to_array($8, chr(10))))
             ORDER BY number DESC LIMIT $7::bigint";
         let stored_as =
             query.status.map(|s| if s == Status::Interrupted { Status::Running } else { s });
@@ -287,6 +289,10 @@ impl Journal for PostgresJournal {
             query.search.as_deref().map(searchable),
             query.before.map(String::from),
             query.limit.map(|limit| limit.min(u32::MAX as usize).to_string()),
+            query
+                .agents
+                .as_ref()
+                .map(|all| Vec::from_iter(all.iter().map(|a| quoted(a))).join("\n")),
         ]);
         // Not prepared, so that each query is planned for the filters that it has.
         let rows = self.perform(move |client, _| {

@@ -1,0 +1,40 @@
+//! Sessions in memory.
+
+use std::sync::Mutex;
+
+use depute::Message;
+use pyo3::prelude::*;
+
+use crate::messages::{export, import};
+use crate::{Maybe, lock, mistake, read, write};
+
+/// A session, and the messages that it was last given.
+#[pyclass(frozen)]
+pub(crate) struct Session(pub(crate) depute::Session, Mutex<Vec<Message>>);
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(window: Option<usize>, text_only: bool) -> Self {
+        let session = depute::Session::new().maybe(window, depute::Session::window);
+        Self(if text_only { session.text_only() } else { session }, Mutex::default())
+    }
+
+    fn messages(&self) -> PyResult<String> {
+        write(&export(&self.0.messages()))
+    }
+
+    /// Whether the messages that it was given are gone, and all the others.
+    fn news(&self) -> PyResult<String> {
+        let (messages, given) = (self.0.messages(), lock(&self.1));
+        let is_whole = !messages.starts_with(&given);
+        write(&(is_whole, &export(&messages)[if is_whole { 0 } else { given.len() }..]))
+    }
+
+    fn set_messages(&self, json: &[u8]) -> PyResult<()> {
+        let messages = import(&read::<Vec<_>>(json)?).map_err(mistake)?;
+        self.0.set_messages(messages.clone()).map_err(mistake)?;
+        *lock(&self.1) = messages;
+        Ok(())
+    }
+}
