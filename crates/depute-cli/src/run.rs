@@ -9,7 +9,7 @@ use crate::cluster::{ClusterOptions, placed};
 use crate::follow::{Output, warm_up};
 use crate::journal::{JournalOptions, stored};
 use crate::options::{RecordedTeam, RunOptions, StartOptions, TeamOptions};
-use crate::terminal::note;
+use crate::terminal::{harmless, note};
 use crate::{Status, mistake};
 
 #[derive(Args)]
@@ -142,7 +142,11 @@ impl Replay {
     pub(crate) async fn perform(self) -> Result<Status, Error> {
         let recording = self.journal.recording(&self.run).await;
         let run = recording.clone().and_then(|recording| {
-            Ok(self.team.open(&recording)?.offline(&recording).build()?.replay(&recording))
+            let team = self.team.open(&recording)?.offline(&recording).build()?;
+            // An export that was copied with its team still names the original.
+            team.source()
+                .inspect(|source| note(format_args!("Replaying with {}", harmless(&source.file))));
+            Ok(team.replay(&recording))
         });
         let (status, error) = self.output.follow(run, None).await?;
         if recording.is_ok_and(|recording| error.is_none_or(|error| recording.ends_in(&error))) {

@@ -287,6 +287,19 @@ impl Machine {
         calls.filter_map(|(call, reason)| Some((call, reason?)))
     }
 
+    /// The calls that a crash has left in doubt, and that no driver has held yet.
+    pub fn unheld_doubts(&self) -> Vec<CallId> {
+        let batches =
+            self.frames.iter().zip(0..).filter_map(|(f, id)| Some((f.batch()?, FrameId(id))));
+        let doubts = batches.flat_map(|(batch, frame)| {
+            let slots = batch.slots.iter().zip(batch.first..);
+            let cut =
+                slots.filter(|(s, _)| matches!(s.status, Status::Interrupted) && !s.was_idempotent);
+            cut.map(move |(_, number)| CallId::new(self.start.run, frame, number))
+        });
+        doubts.collect()
+    }
+
     /// A waiting call's tool, as it stood when the call began to wait.
     pub fn terms(&self, call: &Invocation) -> Option<&Terms> {
         self.frame(call.id.frame).batch()?.slots[call.index].terms.as_deref()

@@ -12,8 +12,8 @@ use super::workers::{check_guards, guards_of};
 use super::{Options, new_run_id};
 use crate::recording::{load, worked};
 use crate::{
-    Agent, Budget, CallId, ContextMode, ErrorKind, Failure, Fork, FrameId, Input, Mode, RunId,
-    Schema, Settings, now,
+    Agent, Budget, CallId, ContextMode, ErrorKind, Failure, Fork, FrameId, Input, Mode, Reason,
+    RunId, Schema, Settings, now,
 };
 
 impl Driver {
@@ -94,10 +94,21 @@ impl Driver {
         }
         let waiting: HashMap<_, _> =
             driver.machine.waiting().map(|held| (held.0.id, held)).collect();
-        let mut answered = HashSet::new();
+        let (mut answered, mut doubts) = (HashSet::new(), driver.machine.unheld_doubts());
         for (id, answer) in &answers {
             if !answered.insert(id.call()) {
                 return Err(Failure::setup(format!("call {id} is answered twice")));
+            }
+            match (doubts.contains(&id.call()), answer) {
+                (true, Answer::Approve) => {
+                    let message = format!(
+                        "call {id} has started, and may have taken effect; supply its result, \
+                         or resume with no answers and approve the id that is then listed"
+                    );
+                    return Err(Failure::new(ErrorKind::Stale, message));
+                }
+                (true, _) => continue,
+                (false, _) => {}
             }
             let (call, reason) = waiting.get(&id.call()).ok_or_else(|| {
                 let message =
@@ -113,6 +124,12 @@ impl Driver {
         if driver.machine.answer().is_none() && (!is_paused || has_news) {
             driver.commit(Record::Resumed)?;
             driver.log_budget()?;
+        }
+        if !doubts.iter().any(|call| answered.contains(call)) {
+            doubts.clear();
+        }
+        for call in doubts {
+            driver.commit(Record::Held { call, reason: Reason::InDoubt, terms: None })?;
         }
         for (call, answer) in answers {
             driver.commit(Record::Answered { call: call.call(), answer })?;

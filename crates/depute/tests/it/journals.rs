@@ -172,6 +172,18 @@ for_each! {
         assert_eq!(paused.resume().result(&used[0], "paid").text().await.unwrap(), "hang|paid");
     }
 
+    async fn a_crashed_call_takes_its_result_at_once_but_no_approval(shelf) {
+        let (hanging, journal) = (Arc::default(), &shelf.journal);
+        let clerk = clerk(&hanging);
+        interrupt(clerk.run("hang").journal(journal), &hanging).await;
+        let id = shelf.latest().await;
+        let key = format!("{id}-0-0").parse().unwrap();
+        assert_has(clerk.resume(journal, id).approve(&key).await.unwrap_err(), &["may have taken effect"]);
+        assert_eq!(clerk.resume(journal, id).result(&key, "paid").text().await.unwrap(), "hang|paid");
+        let recording = Recording::load(journal, id).await.unwrap();
+        assert_eq!(clerk.replay(&recording).text().await.unwrap(), "hang|paid");
+    }
+
     async fn of_many_approvals_at_once_one_is_taken(shelf) {
         let (clerk, journal) = (clerk(&Arc::default()), &shelf.journal);
         let paused = Way::Whole.paused(clerk.run("pay").journal(journal)).await;
