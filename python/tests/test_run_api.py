@@ -1,6 +1,8 @@
 """The run API and the guards around it, on a real `depute serve`."""
 
 import json
+import os
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -192,6 +194,22 @@ def test_a_token_guards_all_but_the_health_check_and_the_page(serve):
             assert served.ask("GET", path, Authorization=given)[0] == 401
     assert served.ask("GET", "/health", Authorization="")[0] == 200
     assert served.ask("GET", "/v1/runs", Host="desk.example")[0] == 200
+
+
+@pytest.mark.skipif(sys.platform != "linux" or os.geteuid() != 0, reason="it needs root")
+def test_another_user_of_the_machine_needs_a_token(serve):
+    def as_nobody(served):
+        os.seteuid(65534)
+        try:
+            return served.ask("GET", "/v1/runs")
+        finally:
+            os.seteuid(0)
+
+    for served in [serve(), serve("view")]:
+        assert served.ask("GET", "/v1/runs")[0] == 200
+        status, body = as_nobody(served)
+        assert (status, "DEPUTE_TOKEN" in body["error"]["message"]) == (403, True)
+    assert as_nobody(serve(DEPUTE_TOKEN="open-sesame"))[0] == 200
 
 
 def test_no_other_address_is_served_without_a_token(team):

@@ -218,6 +218,8 @@ pub struct Role {
     pub context_window: Option<u64>,
     /// The size of its instructions and tools, which each request has beside its messages.
     pub brief_bytes: usize,
+    /// The most tokens in any of its replies, if each stage has a limit.
+    pub max_tokens: Option<u64>,
     /// The prices of its dearest model, if they are known.
     pub rates: Option<Rates>,
 }

@@ -17,6 +17,8 @@ mod guard;
 mod hub;
 mod listen;
 mod mcp;
+#[cfg(target_os = "linux")]
+mod neighbours;
 mod openapi;
 mod order;
 mod problem;

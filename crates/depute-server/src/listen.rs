@@ -28,6 +28,7 @@ pub struct Listening {
     address: SocketAddr,
     router: Router,
     stopper: Stopper,
+    is_open: bool,
 }
 
 impl Server {
@@ -35,7 +36,8 @@ impl Server {
     pub async fn bind(self, address: impl ToSocketAddrs) -> Result<Listening, Error> {
         let address = lookup_host(address).await.ok().and_then(|found| found.min());
         let address = address.ok_or_else(|| mistake("the address to listen on is not known"))?;
-        if self.guard.is_open() && !address.ip().is_loopback() {
+        let is_open = self.guard.is_open();
+        if is_open && !address.ip().is_loopback() {
             let fix = "set a token, as in DEPUTE_TOKEN";
             return Err(mistake(format!("other machines can reach {}; {fix}", address.ip())));
         }
@@ -50,7 +52,7 @@ impl Server {
             mistake(format!("cannot listen on {address}: {error}; choose another port"))
         })?;
         raise_file_limit();
-        Ok(Listening { listener, address, router: router.fallback(nothing), stopper })
+        Ok(Listening { listener, address, router: router.fallback(nothing), stopper, is_open })
     }
 }
 
@@ -74,6 +76,18 @@ fn raise_file_limit() {
     }
 }
 
+/// Tells the other users of this machine from our own, where the system can.
+#[cfg(target_os = "linux")]
+fn stranger_test(address: SocketAddr) -> impl Fn(SocketAddr) -> bool {
+    let neighbours = crate::neighbours::Neighbours::of(address);
+    move |caller| neighbours.as_ref().is_some_and(|known| known.is_stranger(caller))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn stranger_test(_: SocketAddr) -> impl Fn(SocketAddr) -> bool {
+    |_| false
+}
+
 impl Listening {
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
@@ -85,12 +99,19 @@ impl Listening {
         let (connections, mut http) = (GracefulShutdown::new(), http1::Builder::new());
         // `axum::serve` would keep a connection that sends nothing for ever.
         http.timer(TokioTimer::new()).header_read_timeout(PATIENCE);
-        let mut listener = self.listener;
+        let (mut listener, is_stranger) = (self.listener, stranger_test(self.address));
+        let refusal = Router::new().fallback(async || {
+            let message = "with no token, this server answers only to the user who runs it; \
+                start it with DEPUTE_TOKEN";
+            Problem::new(StatusCode::FORBIDDEN, message)
+        });
         let accepting = async {
             loop {
-                let (socket, _) = Listener::accept(&mut listener).await;
+                let (socket, caller) = Listener::accept(&mut listener).await;
                 let _ = socket.set_nodelay(true);
-                let service = TowerToHyperService::new(self.router.clone());
+                let is_refused = self.is_open && is_stranger(caller);
+                let routes = if is_refused { &refusal } else { &self.router };
+                let service = TowerToHyperService::new(routes.clone());
                 tokio::spawn(
                     connections.watch(http.serve_connection(TokioIo::new(socket), service)),
                 );

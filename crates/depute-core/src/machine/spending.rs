@@ -2,8 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::spec::Rates;
+use crate::spec::{Rates, Role};
 use crate::{Budget, ErrorKind, Failure, FrameId, Usage};
+
+/// The tokens that are held for a reply with no `max_tokens`.
+const LONG_REPLY: u64 = 16_384;
 
 #[derive(Debug, Default)]
 pub(super) struct Spending {
@@ -35,29 +38,26 @@ impl Spending {
         total
     }
 
-    /// Sets aside what a request of so many tokens is likely to take. It returns none if the calls
-    /// in flight must end first.
-    pub(super) fn reserve(
-        &mut self,
-        input: u64,
-        rates: Option<Rates>,
-    ) -> Result<Option<Outlay>, Failure> {
+    /// Admits a request of so many tokens by what it is likely to take, and sets aside what it may
+    /// take. It returns none if the calls in flight must end first.
+    pub(super) fn reserve(&mut self, input: u64, role: &Role) -> Result<Option<Outlay>, Failure> {
         let calls = self.spent.calls.max(1) as f64;
         let output = self.output_tokens / calls;
         // A provider may count far more than the text suggests, which the calls so far would show.
         let input = (input as f64).max(self.spent.tokens / calls - output);
         let average = self.spent.cost / self.spent.tokens.max(1.0);
-        let rate = rates.unwrap_or(Rates { input: average, output: average });
-        let next = Outlay {
+        let rate = role.rates.unwrap_or(Rates { input: average, output: average });
+        let outlay = |output| Outlay {
             calls: 1,
             tokens: input + output,
             cost: input * rate.input + output * rate.output,
         };
-        if let Err(failure) = self.check(next, rates) {
+        if let Err(failure) = self.check(outlay(output), role.rates) {
             return if self.reserved.calls == 0 { Err(failure) } else { Ok(None) };
         }
-        self.reserved.add(next);
-        Ok(Some(next))
+        let held = outlay(output.max(role.max_tokens.unwrap_or(LONG_REPLY) as f64));
+        self.reserved.add(held);
+        Ok(Some(held))
     }
 
     fn check(&self, next: Outlay, rates: Option<Rates>) -> Result<(), Failure> {

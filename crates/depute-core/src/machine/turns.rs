@@ -48,7 +48,7 @@ impl Frame {
             return Ok(Step::Record(record));
         }
         let brief = if self.is_counted { 0 } else { role.brief_bytes / BYTES_PER_TOKEN };
-        self.reserved = spending.reserve(size.saturating_add(brief as u64), role.rates)?;
+        self.reserved = spending.reserve(size.saturating_add(brief as u64), role)?;
         if self.reserved.is_none() {
             spending.queued.push(id);
             return Ok(Step::Idle);

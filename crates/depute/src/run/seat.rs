@@ -117,6 +117,7 @@ impl Seat {
             compacts: !member.never_compacts,
             context_window: models.clone().filter_map(Model::context).min(),
             brief_bytes: member.instructions.len() + member.toolbox.bytes(),
+            max_tokens: profile.max_tokens(),
             rates: models.filter_map(Model::rates).max_by(|a, b| a.input.total_cmp(&b.input)),
         };
         let path = AgentPath::new(parent.map(|parent| &parent.path), &member.name, id);

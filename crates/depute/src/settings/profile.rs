@@ -93,6 +93,13 @@ impl Profile {
         self.0.max_turns.unwrap_or(if self.is_staged() { STAGED_ROUNDS } else { PLAIN_TURNS })
     }
 
+    /// The most tokens in a reply, if each stage has a limit.
+    pub(crate) fn max_tokens(&self) -> Option<u64> {
+        self.all().iter().try_fold(0, |most, stage| {
+            Some(stage.parameters.get("max_tokens")?.as_u64()?.max(most))
+        })
+    }
+
     /// The stage with which each round begins.
     pub(crate) fn opening(&self, skips_planning: bool) -> Stage {
         let Some([planning, calling, _]) = self.0.stages.as_deref() else { return Stage::Turn };

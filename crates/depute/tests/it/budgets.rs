@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use depute::serde_json::Value;
 use depute::testing::ScriptedModel;
-use depute::{Budget, MemoryJournal, Message, Model, Price, Reason, Reply, Usage};
+use depute::{Budget, MemoryJournal, Message, Model, Price, Reason, Reply, Settings, Usage};
 
 use crate::support::*;
 
@@ -141,4 +141,37 @@ async fn a_call_is_reserved_at_the_price_of_its_own_model() {
     let lead = Agent::builder("lead", cheap).delegate(worker).parallel(20).build().unwrap();
     let spent = lead.run("Go").budget(cents).await.unwrap_err().usage().cost.unwrap();
     assert!(spent <= 0.07 && dear.requests().len() == 2, "{spent}");
+}
+
+#[tokio::test]
+async fn parallel_calls_leave_room_for_each_others_longest_replies() {
+    let priced = |reply: Reply, tokens| {
+        let model = ScriptedModel::from_fn(move |_| {
+            let mut reply = reply.clone();
+            reply.usage = Usage::new(10, tokens);
+            Ok(reply)
+        });
+        (Model::from(&model).price(Price::new(1.0, 1.0)), model)
+    };
+    let tasks = (0..8).fold(Reply::default(), |r, _| r.and_call("agent_w", json!({"task": "t"})));
+    for budget in [Budget::new().tokens(2000), Budget::new().cost(0.002)] {
+        for (settings, tokens, calls) in
+            [(Settings::new(), 4000, 1), (Settings::new().max_tokens(200), 200, 8)]
+        {
+            let (model, asked) = priced("Done.".into(), tokens);
+            let worker = Agent::builder("w", model).description("Works.").settings(settings);
+            let lead = Agent::builder("lead", priced(tasks.clone(), 10).0).parallel(8).max_turns(2);
+            let lead = lead.delegate(worker.build().unwrap()).build().unwrap();
+            let mut events = lead.run("Go").budget(budget).stream();
+            let mut at_once = 0;
+            while let Some(event) = events.next().await {
+                let is_first_wave = asked.requests().is_empty();
+                at_once += usize::from(
+                    is_first_wave
+                        && matches!(event, Event::ModelCall { agent, .. } if agent.to_string() != "lead"),
+                );
+            }
+            assert_eq!((asked.requests().len(), at_once), (calls, calls));
+        }
+    }
 }
