@@ -168,7 +168,7 @@ async fn parallel_calls_leave_room_for_each_others_longest_replies() {
                 let is_first_wave = asked.requests().is_empty();
                 at_once += usize::from(
                     is_first_wave
-                        && matches!(event, Event::ModelCall { agent, .. } if agent.to_string() != "lead"),
+                        && matches!(event, Event::ModelCall { agent, .. } if agent != "lead"),
                 );
             }
             assert_eq!((asked.requests().len(), at_once), (calls, calls));
