@@ -1,11 +1,15 @@
 import contextlib
 import os
+import signal
 import threading
 from http.server import ThreadingHTTPServer
 
 import pytest
 from served import Served, follow_the_chain, write_team
 from support import Receiver, Server
+
+# A background job inherits an ignored SIGINT, and would pass that on to the programs under test.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
