@@ -214,6 +214,19 @@ def test_a_killed_run_loses_nothing_and_repeats_nothing(server, plan, parallel, 
     print(dict(tally))
 
 
+def test_a_command_that_outlives_a_killed_run_has_its_whole_input(server):
+    arguments = {"task": "x" * 1_000_000}
+    script = "kill -KILL $PPID; sleep 0.1; cat > input"
+    pay = {"description": "Pays.", "parameters": TASK, "command": ["sh", "-c", script]}
+    agents = {"clerk": {"tools": ["pay"]}}
+    team = {"model": "openai:gpt-test", "agents": agents, "tools": {"pay": pay}}
+    Path("team.json").write_text(json.dumps(team))
+    server.otherwise = lambda request: call("pay", **arguments)
+
+    depute(*RUN).expect(-signal.SIGKILL)
+    assert json.loads(Path("input").read_text()) == arguments
+
+
 def test_of_eight_processes_that_approve_a_call_one_succeeds(server):
     set_up(server, approval=True)
     paused = outcome(*RUN, status=PAUSED)

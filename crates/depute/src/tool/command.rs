@@ -1,12 +1,14 @@
 //! Programs as tools.
 
 use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
-use tokio::process::{Child, ChildStdin};
+use tokio::io::{AsyncRead, AsyncReadExt};
+use tokio::process::Child;
 
 use crate::log::Program;
 use crate::{Arguments, CallId, Content, Media, digest};
@@ -117,15 +119,13 @@ impl Command {
         call: Option<CallId>,
     ) -> Result<Content, String> {
         let name = self.program.display();
-        let mut group = self.spawn(call)?;
+        let mut group = self.spawn(arguments, call)?;
         let child = &mut group.0;
-        let (input, out, err) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (out, err) = (child.stdout.take(), child.stderr.take());
         let (mut output, mut errors) = (Vec::new(), Vec::new());
         let status = {
             let mut pipes = std::pin::pin!(async {
-                let (output, errors) =
-                    (read_output(out, &mut output), read_errors(err, &mut errors));
-                tokio::try_join!(feed(input, arguments), output, errors)
+                tokio::try_join!(read_output(out, &mut output), read_errors(err, &mut errors))
             });
             tokio::select! {
                 read = &mut pipes => {
@@ -150,8 +150,12 @@ impl Command {
         }
     }
 
-    fn spawn(&self, call: Option<CallId>) -> Result<Group, String> {
+    fn spawn(&self, arguments: &Arguments, call: Option<CallId>) -> Result<Group, String> {
+        let input = input(arguments).map_err(|error| {
+            format!("cannot prepare the input of `{}`: {error}", self.program.display())
+        })?;
         let mut command = self.prepare()?;
+        command.stdin(input);
         command.envs(call.map(|id| ("DEPUTE_CALL_ID", id.to_string())));
         #[cfg(unix)]
         command.process_group(0);
@@ -195,12 +199,17 @@ impl Drop for Group {
     }
 }
 
-async fn feed(pipe: Option<ChildStdin>, arguments: &Arguments) -> Result<(), String> {
-    if let Some(mut pipe) = pipe {
-        // A program need not read its input.
-        let _ = pipe.write_all(format!("{arguments}\n").as_bytes()).await;
-    }
-    Ok(())
+/// A nameless file that is whole before the program starts. With a pipe, a crash of ours would
+/// leave the program to act on none of its arguments, or on a part.
+fn input(arguments: &Arguments) -> std::io::Result<File> {
+    // In memory where that is possible, since a container may have no folder to write in.
+    #[cfg(target_os = "linux")]
+    let mut file = File::from(rustix::fs::memfd_create("input", rustix::fs::MemfdFlags::CLOEXEC)?);
+    #[cfg(not(target_os = "linux"))]
+    let mut file = tempfile::tempfile()?;
+    file.write_all(format!("{arguments}\n").as_bytes())?;
+    file.rewind()?;
+    Ok(file)
 }
 
 async fn read_output(
