@@ -56,7 +56,7 @@ def find_commands() -> list[str]:
                 sys.exit(f"{page.name} has a block that is in no file in examples/:\n{block}")
     # scripts/check_cluster runs the examples that need servers.
     programs = {path.stem for path in files if path.suffix == ".rs"} - {"cluster"}
-    commands += ["cargo build --quiet --workspace --all-features --bins --examples --lib"]
+    commands += ["cargo build --quiet --workspace --all-features --examples"]
     commands += [f"target/debug/examples/{name}" for name in sorted(programs)]
     commands += [
         f"target/python/bin/python {path}" for path in sorted(ROOT.glob("examples/python/*.py"))
