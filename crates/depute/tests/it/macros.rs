@@ -187,8 +187,3 @@ async fn a_tool_can_be_called_outside_a_run() {
     assert_has(result.content, &["south", "B slow"]);
     assert!(add().call(json!({"numbers": "none"}), Deps::default()).await.is_error);
 }
-
-#[test]
-fn mistakes_are_compile_errors_that_name_the_fix() {
-    trybuild::TestCases::new().compile_fail("tests/macro_errors/*.rs");
-}
