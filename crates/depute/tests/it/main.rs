@@ -20,6 +20,7 @@ mod providers;
 mod recovery;
 mod replays;
 mod runs;
+mod schemas;
 mod sessions;
 mod skills;
 mod sqlite;

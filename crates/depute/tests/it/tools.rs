@@ -230,25 +230,3 @@ fn a_function_that_timed_out_while_it_waited_for_a_thread_never_starts() {
     });
     assert!(ledger.entries().is_empty());
 }
-
-#[test]
-fn a_schema_means_what_draft_2020_12_says_whichever_keywords_it_has() {
-    let cases = [
-        (json!({"type": "string", "format": "email"}), json!("no address"), true),
-        (json!({"prefixItems": [{"type": "string"}]}), json!([1]), false),
-        (json!({"dependentRequired": {"a": ["b"]}}), json!({"a": 1}), false),
-        (json!({"contains": {"const": 1}, "minContains": 2}), json!([1]), false),
-        (json!({"unevaluatedProperties": false}), json!({"a": 1}), false),
-        (json!({"$defs": {"n": {}}, "$ref": "#/$defs/n", "maximum": 3}), json!(4), false),
-        (json!({"contentMediaType": "application/json"}), json!("{"), true),
-        (json!({"type": "integer", "exclusiveMinimum": 1}), json!(1.0), false),
-    ];
-    for (schema, value, fits) in cases {
-        assert_eq!(
-            depute::Schema::new(schema.clone()).check(&value.to_string()).is_ok(),
-            fits,
-            "{schema}"
-        );
-    }
-    assert!(depute::Schema::new(json!({"items": [{}]})).compile().is_err());
-}
