@@ -56,13 +56,16 @@ impl<T> Flight<T> {
     }
 
     fn poll_flying(&mut self, cx: &mut Context<'_>) -> Poll<Option<T>> {
-        if let Some(Poll::Ready(output)) = self.first.as_mut().map(|first| first.poll_unpin(cx)) {
+        if let Some(first) = &mut self.first
+            && let Poll::Ready(output) = first.poll_unpin(cx)
+        {
             self.first = None;
             return Poll::Ready(Some(output));
         }
-        match self.others.as_mut().map_or(Poll::Ready(None), |others| others.poll_next_unpin(cx)) {
-            Poll::Ready(None) if self.first.is_some() => Poll::Pending,
-            other => other,
+        match &mut self.others {
+            Some(others) if !others.is_empty() => others.poll_next_unpin(cx),
+            _ if self.first.is_some() => Poll::Pending,
+            _ => Poll::Ready(None),
         }
     }
 }

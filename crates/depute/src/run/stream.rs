@@ -2,10 +2,12 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Wake, Waker};
 
 use futures_util::future::BoxFuture;
+use futures_util::task::AtomicWaker;
 use futures_util::{FutureExt, Stream};
 
 use crate::follow::Feed;
@@ -16,6 +18,7 @@ use crate::{Error, Event, Outcome, Relay, RunId, lock};
 pub struct Events {
     run: Option<BoxFuture<'static, Result<Outcome, Error>>>,
     outbox: Outbox,
+    waker: Waker,
     /// What the last poll of the run has sent.
     unread: VecDeque<Event>,
     /// The way to the run's followers, which opens when it starts.
@@ -30,7 +33,9 @@ impl Events {
         outbox: Outbox,
         relay: Option<Relay>,
     ) -> Self {
-        Self { run: Some(run), outbox, unread: VecDeque::new(), relay, id: None, feed: None }
+        let (waker, unread) = (Waker::from(outbox.0.clone()), VecDeque::new());
+        waker.wake_by_ref();
+        Self { run: Some(run), outbox, waker, unread, relay, id: None, feed: None }
     }
 
     /// The next event, or none after the last.
@@ -46,13 +51,18 @@ impl Stream for Events {
         if let Some(event) = self.unread.pop_front() {
             return Poll::Ready(Some(event));
         }
-        let Some(run) = &mut self.run else { return Poll::Ready(None) };
-        if let Poll::Ready(ending) = run.poll_unpin(cx) {
-            self.run = None;
-            self.outbox.send(ending.into());
+        let Self { outbox, unread, relay, id, feed, run, waker } = &mut *self;
+        let Some(running) = run else { return Poll::Ready(None) };
+        // A poll goes down through every layer of the run, so it waits for a reason.
+        outbox.0.reader.register(cx.waker());
+        if !outbox.0.is_due.swap(false, Ordering::AcqRel) {
+            return Poll::Pending;
         }
-        let Self { outbox, unread, relay, id, feed, run } = &mut *self;
-        std::mem::swap(unread, &mut lock(&outbox.0));
+        if let Poll::Ready(ending) = running.poll_unpin(&mut Context::from_waker(waker)) {
+            *run = None;
+            outbox.send(ending.into());
+        }
+        std::mem::swap(unread, &mut lock(&outbox.0.events));
         if let Some(Event::Started { run }) = unread.front() {
             *id = Some(*run);
         }
@@ -70,17 +80,36 @@ impl Stream for Events {
 /// Events on their way to the reader. They are only ever sent while the reader polls the run, so
 /// sending needs to wake nobody.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Outbox(Arc<Mutex<VecDeque<Event>>>);
+pub(crate) struct Outbox(Arc<Shared>);
+
+#[derive(Debug, Default)]
+struct Shared {
+    events: Mutex<VecDeque<Event>>,
+    /// The run can make progress.
+    is_due: AtomicBool,
+    reader: AtomicWaker,
+}
+
+impl Wake for Shared {
+    fn wake(self: Arc<Self>) {
+        self.is_due.store(true, Ordering::Release);
+        self.reader.wake();
+    }
+}
 
 impl Outbox {
     pub(crate) fn send(&self, event: Event) {
-        lock(&self.0).push_back(event);
+        lock(&self.0.events).push_back(event);
     }
 
     /// Waits until the reader has had every event and asks for more.
     pub(super) async fn drained(&self) {
         let poll = |_: &mut Context| {
-            if lock(&self.0).is_empty() { Poll::Ready(()) } else { Poll::Pending }
+            if lock(&self.0.events).is_empty() {
+                return Poll::Ready(());
+            }
+            self.0.is_due.store(true, Ordering::Release);
+            Poll::Pending
         };
         std::future::poll_fn(poll).await;
     }

@@ -145,27 +145,27 @@ impl ChatReader {
         if chunk.error.is_some() || (chunk.choices.is_none() && is_flat_error(json)) {
             return Err(read_error(None, json));
         }
-        self.expects_calls |= chunk.choices.iter().flatten().any(Choice::announces_calls);
-        let mut choices = chunk.choices.into_iter().flatten();
-        let choice = choices.find(|choice| is_whole || choice.index.unwrap_or(0) == 0);
+        let mut choices = chunk.choices.unwrap_or_default();
+        self.expects_calls |= choices.iter().any(Choice::announces_calls);
+        let choice = choices.iter_mut().find(|choice| is_whole || choice.index.unwrap_or(0) == 0);
         if let Some(error) = groq_error.or(choice.as_ref().and_then(|choice| choice.error)) {
             return Err(read_error(None, error.get()));
         }
         let Some(choice) = choice else { return Ok(false) };
         // A stream's last chunk may repeat the whole message, which must not count twice.
-        let mut message = choice.message.map(|message| *message);
+        let (delta, mut message) = (choice.delta.as_mut(), choice.message.as_deref_mut());
         if let Some(repeat) = message.take_if(|_| self.has_content(heard)) {
-            self.calls.replace(repeat.tool_calls.unwrap_or_default())?;
+            self.calls.replace(repeat.tool_calls.take().unwrap_or_default())?;
         }
-        let said = if is_whole { message.or(choice.delta) } else { choice.delta.or(message) };
+        let said = if is_whole { message.or(delta) } else { delta.or(message) };
         let has_message = said.is_some();
         if let Some(said) = said {
             self.hear(said, is_whole, heard, sink)?;
         }
 
         // OpenRouter reports cut-off arguments as `tool_calls`; only the native reason tells.
-        for reason in [choice.finish_reason, choice.native_finish_reason].into_iter().flatten() {
-            if let Some(ending) = ending(&reason)? {
+        for reason in [&choice.finish_reason, &choice.native_finish_reason].into_iter().flatten() {
+            if let Some(ending) = ending(reason)? {
                 heard.end(ending);
             }
         }
@@ -174,7 +174,7 @@ impl ChatReader {
 
     fn hear(
         &mut self,
-        said: Said,
+        said: &mut Said,
         is_whole: bool,
         heard: &mut Heard,
         sink: Sink,
@@ -185,10 +185,10 @@ impl ChatReader {
             self.replay.reasoning_field.get_or_insert_with(|| field.into());
             sink(Delta::Reasoning(heard.reasoning.push(piece)));
         }
-        for detail in said.reasoning_details.into_iter().flatten() {
+        for detail in said.reasoning_details.take().unwrap_or_default() {
             add_detail(&mut self.replay.reasoning_details, detail, is_whole);
         }
-        if let Some(extra) = said.extra_content {
+        if let Some(extra) = said.extra_content.take() {
             self.replay.message_extra = Some(*extra);
         }
         if let Some(content) = said.content {
@@ -197,11 +197,15 @@ impl ChatReader {
         if let Some(piece) = said.refusal {
             heard.refusal.push(piece);
         }
-        let calls = said.tool_calls.filter(|calls| !calls.is_empty());
-        let calls = calls.or_else(|| said.function_call.map(|function| vec![(*function).into()]));
+        let calls = said.tool_calls.take().filter(|calls| !calls.is_empty());
+        let calls =
+            calls.or_else(|| said.function_call.take().map(|function| vec![(*function).into()]));
         match is_whole {
             true => self.calls.replace(calls.unwrap_or_default()),
-            false => calls.into_iter().flatten().try_for_each(|fragment| self.calls.add(fragment)),
+            false => calls
+                .unwrap_or_default()
+                .into_iter()
+                .try_for_each(|fragment| self.calls.add(fragment)),
         }
     }
 
