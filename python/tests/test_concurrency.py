@@ -332,6 +332,25 @@ def test_an_agent_works_on_both_sides_of_a_fork(server):
     assert output_of(program) == "Done. Done.\n" * 2
 
 
+def test_running_out_of_sockets_names_the_fix(server):
+    program = """
+        import resource
+        from depute import Model, ProviderError
+        agent = Agent(Model("openai:m", retries=0))
+
+        async def crowd():
+            await agent.arun("First")
+            resource.setrlimit(resource.RLIMIT_NOFILE, (0, 0))
+            await asyncio.gather(agent.arun("Second"), agent.arun("Third"))
+
+        try:
+            asyncio.run(crowd())
+        except ProviderError as error:
+            print(error)
+    """
+    assert "raise `ulimit -n`, or set the model's `max_concurrent`" in output_of(program)
+
+
 def test_loops_nest_under_nest_asyncio():
     program = """
         import nest_asyncio

@@ -45,6 +45,8 @@ pub(crate) fn client_for(url: &Url) -> reqwest::Result<Arc<Client>> {
 
 fn build(purpose: Purpose) -> reqwest::Result<Client> {
     let mut builder = Client::builder()
+        // With HTTP/2 all requests would share one connection, on which servers allow about 100.
+        .http1_only()
         .redirect(redirect::Policy::custom(follow_within_origin))
         .retry(retry::never())
         .connect_timeout(CONNECT_TIMEOUT);

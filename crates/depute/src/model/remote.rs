@@ -222,7 +222,11 @@ impl Endpoint {
         let error = error.without_url();
         let causes = std::iter::successors(error.source(), |cause| (*cause).source());
         let cause = causes.last().map_or(error.to_string(), ToString::to_string);
-        let message = format!("the connection to {} failed: {cause}", self.url.authority());
+        let fix = match cause.contains("Too many open files") {
+            true => "; raise `ulimit -n`, or set the model's `max_concurrent`",
+            false => "",
+        };
+        let message = format!("the connection to {} failed: {cause}{fix}", self.url.authority());
         Failure::new(ErrorKind::Unavailable, message)
     }
 }
