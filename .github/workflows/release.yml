@@ -26,16 +26,16 @@ jobs:
       - run: rustup default 1.95
       - name: Build the command
         run: |
-          cargo build --release --locked -p depute-cli --features temporal
-          test "$(target/release/depute --version)" = "depute ${GITHUB_REF_NAME#v}"
-          target/release/depute check examples/shop/team.yaml
+          cargo build --profile dist --locked -p depute-cli --features temporal
+          test "$(target/dist/depute --version)" = "depute ${GITHUB_REF_NAME#v}"
+          target/dist/depute check examples/shop/team.yaml
           mkdir -p dist "$NAME"
-          cp target/release/depute README.md LICENSE-* "$NAME"
+          cp target/dist/depute README.md LICENSE-* "$NAME"
           tar czf "dist/$NAME.tar.gz" "$NAME"
       - name: Build the wheel
         run: |
           pip install "$(grep ^maturin scripts/requirements.txt)"
-          maturin build --release --features temporal --manifest-path python/Cargo.toml --out dist
+          maturin build --features temporal --manifest-path python/Cargo.toml --out dist
           pip install dist/*.whl
           python examples/python/approval.py
       - uses: actions/upload-artifact@v4

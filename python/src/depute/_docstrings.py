@@ -14,7 +14,7 @@ from ._values import Json
 # People paste fences of U+02CB from rendered manuals.
 YAML_BLOCK = re.compile(r"^[ \t]*[`ˋ]{3} *ya?ml *\n(.*?)^[ \t]*[`ˋ]{3}", re.MULTILINE | re.DOTALL)
 SECTION = re.compile(r"^\s*(Args:|Arguments:|Parameters|Params:|:param )", re.MULTILINE)
-NULLABLE = re.compile(r"(?:typing\.)?Optional\[(.+)\]|(.+)\| *None")
+NULLABLE = r"(?:typing\.)?Optional\[(.+)\]|(.+)\| *None"
 TYPES = {
     **dict.fromkeys(("str", "string"), "string"),
     **dict.fromkeys(("int", "integer"), "integer"),
@@ -64,7 +64,7 @@ def read(text: str) -> Docstring:
 
 
 def _schema(name: str) -> Json:
-    if nullable := NULLABLE.fullmatch(name.strip()):
+    if nullable := re.fullmatch(NULLABLE, name.strip()):
         schema = _schema(nullable[1] or nullable[2])
         return {**schema, "type": [schema["type"], "null"]} if schema else {}
     found = re.fullmatch(r"(?:typing\.)?(\w+)(?:\[(.*)\])?", name.strip())

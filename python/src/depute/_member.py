@@ -47,7 +47,7 @@ class Link:
 Entry = Union[Tool, Link]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Team:
     """An agent as the engine has it, and the Python objects that this refers to."""
 

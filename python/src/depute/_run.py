@@ -24,7 +24,7 @@ Form = Optional[Literal["whole", "short"]]
 NO_ATTACHMENTS: _native.Attachments = ([None] * 4, (), None, None, None, None)
 
 
-@dataclass
+@dataclass(eq=False, repr=False)
 class Setting:
     """What a run has on the Python side, and keeps when it is resumed."""
 

@@ -14,7 +14,7 @@ from ._run import Run
 from ._session import Session
 from ._values import Json
 
-CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+CONTROL_CODES = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 def shell(agent: Agent[Any]) -> None:
@@ -89,4 +89,4 @@ def _as_json(value: object) -> str:
 
 
 def _show(text: str) -> None:
-    print(CONTROL_CODES.sub("\ufffd", text), end="", flush=True)
+    print(re.sub(CONTROL_CODES, "\ufffd", text), end="", flush=True)
