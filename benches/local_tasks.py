@@ -8,22 +8,11 @@ make, and text that its `answer` must hold.
 import json
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
 
-ROOT = Path(__file__).resolve().parent.parent
-
-
-def address(said: Iterable[str]) -> str:
-    for line in said:
-        print(line, end="", file=sys.stderr)
-        if "http://127.0.0.1" in line:
-            return line.split()[-1]
-    sys.exit("the server did not start")
+from run import ROOT, serving
 
 
 def run(url: str, agent: str, prompt: str) -> list[dict[str, Any]]:
@@ -56,19 +45,8 @@ def main() -> None:
     tasks = json.loads((ROOT / "benches/local_tasks.json").read_bytes())
     subprocess.run(["cargo", "build", "--release", "-p", "depute-cli"], cwd=ROOT, check=True)
     # One server keeps the model loaded for all tasks.
-    serve = [str(ROOT / "target/release/depute"), "serve", "examples/shop/team.yaml", "--port", "0"]
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        subprocess.Popen(
-            [*serve, "--db", f"{folder}/runs.db"], cwd=ROOT, stderr=subprocess.PIPE, text=True
-        ) as server,
-    ):
-        assert server.stderr
-        try:
-            url = address(server.stderr)
-            passed = sum(passes(url, task) for task in tasks)
-        finally:
-            server.terminate()
+    with serving(ROOT / "examples/shop/team.yaml") as (url, _):
+        passed = sum(passes(url, task) for task in tasks)
     print(f"{passed} of {len(tasks)} tasks passed")
     if passed * 10 < len(tasks) * 8:
         sys.exit("the score is below eight in ten")

@@ -59,6 +59,24 @@ def model_server() -> Iterator[str]:
         yield server.stdout.readline().strip()
 
 
+@contextmanager
+def serving(team: Path) -> Iterator[tuple[str, Path]]:
+    """The address of `depute serve` on a new journal, and its folder in /proc."""
+    with tempfile.TemporaryDirectory() as folder:
+        words = [DEPUTE, "serve", str(team), "--port", "0", "--db", f"{folder}/runs.db"]
+        with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:
+            said = ""
+            try:
+                for line in server.stderr or ():
+                    said += line
+                    if "http://127.0.0.1" in line:
+                        yield line.split()[-1], Path(f"/proc/{server.pid}")
+                        return
+                sys.exit(f"the server did not start: {said}")
+            finally:
+                server.terminate()
+
+
 def table(program: Sequence[object], cases: Iterable[Case]) -> None:
     print("| Case | Size | Figures |\n|---|---|---|")
     with model_server() as url:
@@ -120,20 +138,15 @@ def command(folder: Path) -> None:
 
 def server(folder: Path) -> None:
     @contextmanager
-    def serving(script: str) -> Iterator[tuple[str, Path]]:
-        with model_server() as model, tempfile.TemporaryDirectory(dir=folder) as place:
+    def scripted(script: str) -> Iterator[tuple[str, Path]]:
+        with model_server() as model:
             team = {
                 "model": {"name": f"openai:{script}", "base_url": model},
                 "agents": {"clerk": {}},
             }
-            Path(place, "team.json").write_text(json.dumps(team))
-            words = [DEPUTE, "serve", "team.json", "--port", "0", "--db", "runs.db"]
-            with subprocess.Popen(words, cwd=place, stderr=subprocess.PIPE, text=True) as served:
-                assert served.stderr
-                try:
-                    yield served.stderr.readline().split()[-1], Path(f"/proc/{served.pid}")
-                finally:
-                    served.terminate()
+            (folder / "team.json").write_text(json.dumps(team))
+            with serving(folder / "team.json") as served:
+                yield served
 
     def spent(process: Path) -> tuple[float, float]:
         """Milliseconds of CPU, and the peak of memory in MiB."""
@@ -142,7 +155,7 @@ def server(folder: Path) -> None:
         return ticks * 1000 / os.sysconf("SC_CLK_TCK"), int(peak) / 1024
 
     def crowd(clients: int, size: int) -> tuple[float, float]:
-        with serving(f"0-0-1000-{size}") as (url, process):
+        with scripted(f"0-0-1000-{size}") as (url, process):
             output(BENCH, f"clients:{size}", 1, f"{url}/v1")
             before, _ = spent(process)
             output(BENCH, f"clients:{size}", clients, f"{url}/v1")
@@ -156,7 +169,7 @@ def server(folder: Path) -> None:
             statistics.median, zip(*(crowd(clients, size) for _ in range(SAMPLES)), strict=True)
         )
         print(f"| {clients:,} | {size:,} | {' | '.join(map(shown, medians))} |", flush=True)
-    with serving("0-0-0-32") as (url, _):
+    with scripted("0-0-0-32") as (url, _):
         for size in (100, 100_000):
             cost = json.loads(output(BENCH, "mcp", size, f"{url}/mcp"))["µs"]
             print(f"The client's CPU for an MCP call of {size:,} bytes over HTTP: {shown(cost)} µs")

@@ -2,13 +2,14 @@
 
 import asyncio
 import json
+import shlex
 import subprocess
 import threading
 from pathlib import Path
 
 import pytest
 from fleet import sql, temporal
-from served import ANSWER, BINARY, depute, payments, until, write_team
+from served import ANSWER, BINARY, CHECKOUT, depute, payments, until, write_team
 
 from depute import Agent, Cluster, Context, Paused, PostgresJournal, SetupError, Worker, tool
 from depute.testing import assert_replays, call
@@ -38,6 +39,23 @@ def test_a_run_waits_for_approval_with_no_worker_and_ends_when_one_starts(hire, 
         assert resumed.stdout.read() == f"{ANSWER}\n"
     assert payments() == [500]
     assert_replays(Agent.from_file("team.json"), PostgresJournal(database).load(run))
+
+
+def test_the_manuals_commands_work(database, serve):
+    page = (CHECKOUT / "docs/scaling.md").read_text().replace("team.yaml", "team.json")
+    lines = page.replace("Order 17 arrived broken.", "Pay 500").splitlines()
+    worker, run, resume, served = (
+        shlex.split(line, comments=True)[1:] for line in lines if line.startswith("depute ")
+    )
+    with subprocess.Popen([BINARY, *worker[:-1]]) as working:
+        try:
+            paused = json.loads(depute(*run, "--json").stdout.splitlines()[-1])
+            ids = {"RUN": paused["run"], "CALL": paused["waiting"][0]["id"]}
+            assert depute(*(ids.get(word, word) for word in resume)).stdout == f"{ANSWER}\n"
+            serve(*served[2:]).post("/v1/runs", prompt="Pay 1")
+            until(lambda: payments() == [500, 1])
+        finally:
+            working.terminate()
 
 
 def test_text_streams_from_a_worker_through_a_server(hire, serve, server):
