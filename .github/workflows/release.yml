@@ -26,11 +26,11 @@ jobs:
       - run: rustup default 1.95
       - name: Build the command
         run: |
-          cargo build --profile dist --locked -p depute-cli --features temporal
-          test "$(target/dist/depute --version)" = "depute ${GITHUB_REF_NAME#v}"
-          target/dist/depute check examples/shop/team.yaml
+          cargo build --release --locked -p depute-cli --features temporal
+          test "$(target/release/depute --version)" = "depute ${GITHUB_REF_NAME#v}"
+          target/release/depute check examples/shop/team.yaml
           mkdir -p dist "$NAME"
-          cp target/dist/depute README.md LICENSE-* "$NAME"
+          cp target/release/depute README.md LICENSE-* "$NAME"
           tar czf "dist/$NAME.tar.gz" "$NAME"
       - name: Build the wheel
         run: |

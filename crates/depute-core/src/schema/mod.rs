@@ -11,6 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
+use self::faults::Explainer;
 use crate::message::raw_json;
 
 /// Parts of the keywords that drafts 7 and 2020-12 do not read alike.
@@ -36,7 +37,7 @@ struct Inner {
     value: Value,
     encoded: Arc<RawValue>,
     validator: OnceLock<Result<Validator, String>>,
-    explainer: OnceLock<Option<Validator>>,
+    explainer: OnceLock<Explainer>,
     decodes: Option<fn(&str) -> serde_json::Result<()>>,
 }
 
@@ -89,7 +90,7 @@ impl Schema {
             offline.bundle(schema).map_err(|error| invalid(error.to_string()))?;
             jsonschema::validator_for(schema)
         };
-        built.map_err(|error| invalid(faults::describe(&error)))
+        built.map_err(|error| invalid(faults::describe(error)))
     }
 
     /// Checks JSON text, and names the first few faults.
@@ -101,9 +102,12 @@ impl Schema {
             return Err("a key is given twice".into());
         }
         if !validator.is_valid(&value) {
-            let compile = || self.compile_as(&faults::with_unions_closed(&self.0.value)).ok();
-            let explainer = self.0.explainer.get_or_init(compile);
-            return Err(faults::explain(explainer.as_ref(), &value, json.len()));
+            let prepare = || Explainer::new(self.value(), |closed| self.compile_as(closed).ok());
+            return Err(self.0.explainer.get_or_init(prepare).explain(
+                validator,
+                &value,
+                json.len(),
+            ));
         }
         self.0.decodes.map_or(Ok(()), |decodes| decodes(json).map_err(|error| error.to_string()))
     }

@@ -47,8 +47,36 @@ fn a_fault_deep_in_a_recursive_union_is_reported_without_trying_every_path() {
             let told = fault(json!({"properties": {"tree": node}}), json!({"tree": tree}));
 
             assert!(told.starts_with("`tree`: {\"kind\":7,"), "{told}");
-            assert!(told.ends_with("... does not fit the schema's `anyOf` or `oneOf`"), "{told}");
+            assert!(
+                told.ends_with("... has none of the forms that the schema allows here"),
+                "{told}"
+            );
         }
+    }
+}
+
+#[test]
+fn a_fault_deep_in_a_recursive_schema_with_two_parents_is_named_once() {
+    let parent =
+        json!({"properties": {"id": {"type": "integer"}, "not": {"items": {"$ref": "#"}}}});
+    let tree = (0..50).fold(json!({"id": "x"}), |inner, _| json!({"not": [inner]}));
+    let told = fault(json!({"allOf": [parent, parent]}), tree);
+    assert_eq!(told.matches("\"x\" is not of type").count(), 1, "{told}");
+}
+
+#[test]
+fn only_real_faults_are_named_in_every_draft() {
+    let union = json!({"anyOf": [{"type": "integer"}, {"type": "boolean"}]});
+    for draft in
+        ["http://json-schema.org/draft-04/schema#", "https://json-schema.org/draft/2020-12/schema"]
+    {
+        let properties = json!({"a": union, "b": {"not": union}, "c": {"enum": [union]}});
+        let schema = json!({"$schema": draft, "properties": properties, "required": ["a"]});
+        let told = |value| fault(schema.clone(), value);
+
+        assert_eq!(told(json!({"b": "x", "c": union})), "\"a\" is a required property");
+        assert_eq!(told(json!({"a": 1, "b": 1})), format!("`b`: {union} is not allowed for 1"));
+        assert_has(told(json!({"a": "x"})), &["`a`: \"x\""]);
     }
 }
 
@@ -60,6 +88,8 @@ fn a_fault_inside_an_optional_value_is_named() {
         fault(link, json!({"size": null, "next": {"next": {"size": 4, "next": null}}})),
         "`next/next/size`: 4 is greater than the maximum of 3"
     );
+    let list = json!({"anyOf": [{"type": "null"}, {"items": optional(json!({"maximum": 3}))}]});
+    assert_eq!(fault(list, json!([null, 4])), "`1`: 4 is greater than the maximum of 3");
 }
 
 #[test]
@@ -72,7 +102,7 @@ fn a_condition_beside_a_union_and_a_property_named_like_one_keep_their_meaning()
     });
     assert_eq!(fault(schema.clone(), json!({"a": 1})), "\"c\" is a required property");
     assert_has(fault(schema.clone(), json!({"b": 1, "anyOf": 2})), &["`anyOf`: 2 is not of type"]);
-    assert_has(fault(schema, json!({"a": 1, "b": 1, "c": 1})), &["`anyOf` or `oneOf`"]);
+    assert_has(fault(schema, json!({"a": 1, "b": 1, "c": 1})), &["none of the forms"]);
 }
 
 #[test]
