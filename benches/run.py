@@ -59,20 +59,23 @@ def model_server() -> Iterator[str]:
         yield server.stdout.readline().strip()
 
 
+def address(said: Iterable[str]) -> str:
+    """Shows what a server says while it starts, such as that it is downloading a model."""
+    for line in said:
+        if "http://127.0.0.1" in line:
+            return line.split()[-1]
+        print(line, end="", file=sys.stderr)
+    sys.exit("the server did not start")
+
+
 @contextmanager
 def serving(team: Path) -> Iterator[tuple[str, Path]]:
     """The address of `depute serve` on a new journal, and its folder in /proc."""
     with tempfile.TemporaryDirectory() as folder:
         words = [DEPUTE, "serve", str(team), "--port", "0", "--db", f"{folder}/runs.db"]
         with subprocess.Popen(words, stderr=subprocess.PIPE, text=True) as server:
-            said = ""
             try:
-                for line in server.stderr or ():
-                    said += line
-                    if "http://127.0.0.1" in line:
-                        yield line.split()[-1], Path(f"/proc/{server.pid}")
-                        return
-                sys.exit(f"the server did not start: {said}")
+                yield address(server.stderr or ()), Path(f"/proc/{server.pid}")
             finally:
                 server.terminate()
 
