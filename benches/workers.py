@@ -6,6 +6,7 @@ It works in the current folder. `benches/run.py cluster` builds both programs an
 import json
 import os
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -109,14 +110,14 @@ def recovery(blow: str) -> float:
     post()
     time.sleep(1)
     second = hire()
-    if blow in ("kill", "terminate"):
-        getattr(first, blow)()
+    if blow in signal.Signals.__members__:
+        first.send_signal(signal.Signals[blow])
     else:
         servers("stop", blow)
         servers("start", blow)
     struck = time.time() * 1000
     until_idle()
-    kind = "resumed" if blow in ("kill", "terminate") else ""
+    kind = "resumed" if blow in signal.Signals.__members__ else ""
     after = f"at > {struck} AND record LIKE '%{kind}%'"
     taken = float(sql(f"SELECT min(at) FROM depute_entries WHERE {after}")) - struck
     first.kill()
@@ -135,6 +136,6 @@ with stack:
     step = [(more - base) / 20 for base, more in zip(short, long, strict=True)]
     for title, figures in [("A run with one model call", short), ("Each further step", step)]:
         print(f"| {title} | {' | '.join(f'{figure:.2f}' for figure in figures)} |", flush=True)
-    for blow in ("kill", "terminate", "postgres"):
+    for blow in ("SIGKILL", "SIGSTOP", "SIGTERM", "postgres"):
         samples = ", ".join(f"{recovery(blow):.2f}" for _ in range(3))
         print(f"Seconds to recover from `{blow}`: {samples}", flush=True)

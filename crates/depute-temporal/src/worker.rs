@@ -8,6 +8,7 @@ use depute::{Error, ErrorKind, Event, Failure, Run, RunId};
 use futures::FutureExt;
 use temporalio_macros::activities;
 use temporalio_sdk::activities::{ActivityContext, ActivityError};
+use temporalio_sdk::runtime::PollerBehavior;
 use temporalio_sdk::runtime::worker_tuner::{FixedSizeSlotSupplier, TunerHolder};
 use temporalio_sdk::{Runtime, WorkerOptions};
 use tokio::time::sleep;
@@ -21,6 +22,8 @@ const MAX_RUNS: usize = 200;
 const PULSE: Duration = Duration::from_secs(1);
 /// Under the 30 seconds after which Kubernetes kills.
 const GRACE: Duration = Duration::from_secs(25);
+/// A frozen worker's open polls still take tasks, each of which then waits out a timeout.
+const ONE_POLL: PollerBehavior = PollerBehavior::SimpleMaximum(1);
 
 type Preparation = dyn Fn(Run, RunId) -> Run + Send + Sync;
 
@@ -69,6 +72,8 @@ impl Worker {
             .nexus_task_slot_supplier(slots());
         let options = WorkerOptions::new(queue)
             .tuner(tuner.build())
+            .activity_task_poller_behavior(ONE_POLL)
+            .workflow_task_poller_behavior(ONE_POLL)
             // A workflow is a few events, and one that sticks to a dead worker waits for it.
             .max_cached_workflows(0)
             .max_heartbeat_throttle_interval(PULSE * 3)

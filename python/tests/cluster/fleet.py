@@ -31,6 +31,8 @@ class Worker(subprocess.Popen):
 
     def freeze(self):
         self.send_signal(signal.SIGSTOP)
+        # Its other threads run on until one of them has taken the signal.
+        os.waitid(os.P_PID, self.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def thaw(self):
         self.send_signal(signal.SIGCONT)

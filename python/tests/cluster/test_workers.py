@@ -137,6 +137,19 @@ def test_a_worker_that_wakes_up_neither_writes_nor_starts_a_tool(hire, serve, se
     assert (served.ending(run)["text"], payments()) == (ANSWER, [1])
 
 
+def test_a_frozen_worker_takes_at_most_one_more_task_of_each_kind(hire, serve):
+    sleeper, served = hire(), serve("--temporal")
+    assert served.ending(served.post("/v1/runs", prompt="Pay 1"))["text"] == ANSWER
+    sleeper.freeze()
+    runs = [served.post("/v1/runs", prompt="Pay 1") for _ in range(8)]
+    hire()
+    assert {served.ending(run)["text"] for run in runs} == {ANSWER}
+    show = ("workflow", "show", "--follow", "--detailed", "-w")
+    histories = "".join(temporal(*show, f"depute-{run}") for run in runs)
+    assert histories.count("] WorkflowTaskTimedOut") <= 1
+    assert histories.count("TIMEOUT_TYPE_HEARTBEAT") <= 1
+
+
 def test_a_providers_refusal_is_not_tried_again(hire, server):
     server.otherwise = 401
     hire()
