@@ -21,7 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 BENCH, DEPUTE = (str(ROOT / "target/release" / name) for name in ("depute-bench", "depute"))
-SAMPLES = 3
+SAMPLES = 5
 MB = 1_000_000
 PROTOCOLS = ("openai-chat", "openai-responses", "anthropic")
 
@@ -84,8 +84,12 @@ def table(program: Sequence[object], cases: Iterable[Case]) -> None:
     print("| Case | Size | Figures |\n|---|---|---|")
     with model_server() as url:
         for title, case, sizes in cases:
-            for size in sizes:
-                samples = [json.loads(output(*program, case, size, url)) for _ in range(SAMPLES)]
+            # Interleaved, since the host's speed drifts.
+            rounds = [
+                [json.loads(output(*program, case, size, url)) for size in sizes]
+                for _ in range(SAMPLES)
+            ]
+            for size, *samples in zip(sizes, *rounds, strict=True):
                 medians = {unit: statistics.median(s[unit] for s in samples) for unit in samples[0]}
                 figures = ", ".join(f"{shown(value)} {unit}" for unit, value in medians.items())
                 print(

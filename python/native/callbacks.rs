@@ -47,7 +47,7 @@ pub(crate) async fn run_tool(
     context: Context,
 ) -> Result<ToolResult, String> {
     match put(handler, about("run", &context, arguments)).await? {
-        Answer::Text(text) => Ok(text.into()),
+        Answer::Shown(content) => Ok(content.into()),
         json => json.read::<Returned>()?.into_result(),
     }
 }

@@ -6,6 +6,7 @@
 mod agent;
 mod callbacks;
 mod cluster;
+mod content;
 #[cfg_attr(not(tokio_unstable), path = "unembedded.rs")]
 mod embedded;
 mod events;
@@ -33,11 +34,11 @@ mod _native {
         agent::{Agent, Tool},
         callbacks::Hook,
         cluster::Cluster,
+        content::media_url,
         export_spans,
         journal::{Follower, Journal, Recording, StoredSession},
         mailbox::{Mailbox, Question},
         mcp::mcp_tools,
-        messages::media_url,
         parse_yaml, read_dotenv,
         run::{Job, Stopped, start},
         runtime::{Pause, pause, shutdown},

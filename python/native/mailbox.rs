@@ -6,14 +6,15 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
-use depute::Event;
+use depute::{Content, Event};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::PyString;
+use pyo3::types::PyBytes;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::oneshot;
 
+use crate::content::content;
 use crate::embedded::Embedded;
 use crate::events::Events;
 use crate::lock;
@@ -180,9 +181,9 @@ impl Line {
     }
 }
 
-/// What Python answers: the text that a tool returned, or JSON.
+/// What Python answers: what a tool returned, or JSON.
 pub(crate) enum Answer {
-    Text(String),
+    Shown(Content),
     Json(Vec<u8>),
 }
 
@@ -190,24 +191,17 @@ impl FromPyObject<'_, '_> for Answer {
     type Error = PyErr;
 
     fn extract(answer: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        Ok(match answer.cast::<PyString>() {
-            Ok(text) => Self::Text(match text.to_cow() {
-                Ok(text) => text.into(),
-                // Half a surrogate pair becomes `?`, as it does in JSON.
-                Err(_) => String::from_utf8_lossy(
-                    text.call_method1("encode", ("utf-8", "replace"))?.extract()?,
-                )
-                .into(),
-            }),
-            Err(_) => Self::Json(answer.extract::<&[u8]>()?.into()),
-        })
+        match answer.cast::<PyBytes>() {
+            Ok(json) => Ok(Self::Json(json.as_bytes().into())),
+            Err(_) => content(&answer).map(Self::Shown),
+        }
     }
 }
 
 impl Answer {
     pub(crate) fn read<T: DeserializeOwned>(self) -> Result<T, String> {
         let read = match self {
-            Self::Text(text) => serde_json::from_value(text.into()),
+            Self::Shown(shown) => serde_json::from_value(shown.text().into()),
             Self::Json(json) => serde_json::from_slice(&json),
         };
         read.map_err(|error| error.to_string())

@@ -1,17 +1,8 @@
 //! Messages as Python sees them, whatever the provider: in the shape of Anthropic's.
 
 use depute::{Content, ErrorKind, Media, Message, Part, Reply, ToolCall, ToolResult, Usage};
-use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-
-use crate::mistake;
-
-/// The `data:` URL of an image or a PDF.
-#[pyfunction]
-pub(crate) fn media_url(bytes: &[u8]) -> PyResult<String> {
-    Ok(Media::from_bytes(bytes).map_err(mistake)?.url().into())
-}
 
 #[derive(Deserialize, Serialize)]
 pub(crate) struct Turn {
@@ -21,7 +12,7 @@ pub(crate) struct Turn {
 
 /// A list of blocks, or a string for one of text. It is kept raw so that no number is rounded.
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Blocks(Box<RawValue>);
+struct Blocks(Box<RawValue>);
 
 /// Leaves out the fields that a block does not have.
 macro_rules! sparse {
@@ -101,7 +92,7 @@ impl Blocks {
         Self(serde_json::value::to_raw_value(value).unwrap_or_default())
     }
 
-    pub(crate) fn of(content: &Content) -> Self {
+    fn of(content: &Content) -> Self {
         match content.media().next() {
             None => Self::new(&content.text()),
             Some(_) => {
@@ -118,7 +109,7 @@ impl Blocks {
         blocks.map_err(|error| format!("content must be a string or a list of blocks: {error}"))
     }
 
-    pub(crate) fn content(&self) -> Result<Content, String> {
+    fn content(&self) -> Result<Content, String> {
         self.list()?.into_iter().map(Block::into_part).collect()
     }
 }

@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 use std::sync::{Mutex, mpsc};
 
-use depute::{Budget, CallId, Error, Event, Fork, Input, Outcome, Run, Schema, ToolResult};
+use depute::{
+    Budget, CallId, Content, Error, Event, Fork, Input, Outcome, Run, Schema, ToolResult,
+};
 use pyo3::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -13,10 +15,11 @@ use tokio::sync::oneshot;
 use crate::agent::Agent;
 use crate::callbacks::Hook;
 use crate::cluster::Cluster;
+use crate::content::content;
 use crate::events::ShortForm;
 use crate::journal::{Journal, Recording, StoredSession};
 use crate::mailbox::{LINE, Letter, Line, Mailbox};
-use crate::messages::{Blocks, Returned, export, import};
+use crate::messages::{Returned, export, import};
 use crate::session::Session;
 use crate::settings::{Layer, apply};
 use crate::{Maybe, lock, mistake, read, write};
@@ -82,7 +85,6 @@ impl Stopped {
 
 #[derive(Deserialize)]
 struct RunSpec {
-    prompt: Option<Blocks>,
     context: Option<String>,
     /// A list of messages, in place of a prompt.
     messages: Option<Box<RawValue>>,
@@ -104,15 +106,14 @@ struct RunSpec {
 #[derive(Deserialize)]
 struct ForkSpec {
     at: usize,
-    prompt: Option<Blocks>,
     result: Option<Returned>,
 }
 
 impl ForkSpec {
-    fn of(self, recording: &depute::Recording) -> Result<Fork, String> {
+    fn of(self, recording: &depute::Recording, prompt: Option<Content>) -> Result<Fork, String> {
         Ok(recording
             .at(self.at)
-            .maybe(self.prompt.as_ref().map(Blocks::content).transpose()?, Fork::prompt)
+            .maybe(prompt, Fork::prompt)
             .maybe(self.result.map(Returned::into_result).transpose()?, Fork::result))
     }
 }
@@ -134,20 +135,20 @@ impl RunSpec {
     fn begin(
         &mut self,
         agent: &depute::Agent,
+        prompt: Option<Content>,
         journal: Option<&Journal>,
         recording: Option<&Recording>,
     ) -> PyResult<Run> {
-        Ok(match (&self.prompt, &self.messages, self.run.as_ref().zip(journal), recording) {
-            (Some(prompt), ..) => {
-                let context = self.context.clone().unwrap_or_default();
-                agent.run(Input::task(prompt.content().map_err(mistake)?, context))
+        Ok(match (prompt, &self.messages, self.run.as_ref().zip(journal), recording) {
+            (Some(prompt), .., None) => {
+                agent.run(Input::task(prompt, self.context.take().unwrap_or_default()))
             }
             (_, Some(messages), ..) => agent.run(read_messages(messages.get())?),
             (.., Some((id, journal)), _) => {
                 agent.resume(&journal.any, id.parse().map_err(mistake)?)
             }
-            (.., Some(Recording(recording))) => match self.fork.take() {
-                Some(fork) => agent.fork(fork.of(recording).map_err(mistake)?),
+            (prompt, .., Some(Recording(recording))) => match self.fork.take() {
+                Some(fork) => agent.fork(fork.of(recording, prompt).map_err(mistake)?),
                 None => agent.replay(recording),
             },
             _ => return Err(mistake("a run needs a prompt")),
@@ -209,6 +210,7 @@ pub(crate) struct Attachments<'py>(
 #[pyfunction]
 pub(crate) fn start(
     origin: Origin,
+    prompt: Option<Bound<PyAny>>,
     spec: &[u8],
     with: Attachments,
     mailbox: &Mailbox,
@@ -218,7 +220,10 @@ pub(crate) fn start(
     let (mut spec, Attachments(layer, hooks, session, journal, recording, cluster)) =
         (read::<RunSpec>(spec)?, with);
     let run = match &origin {
-        Origin::Agent(agent) => spec.begin(&agent.0, journal.as_deref(), recording.as_deref())?,
+        Origin::Agent(agent) => {
+            let prompt = prompt.as_ref().map(content).transpose()?;
+            spec.begin(&agent.0, prompt, journal.as_deref(), recording.as_deref())?
+        }
         Origin::Stopped(stopped) => match &stopped.0 {
             Ok(Outcome::Paused(paused)) => Some(paused.resume()),
             Ok(Outcome::Done(_)) => None,

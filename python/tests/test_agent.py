@@ -353,6 +353,30 @@ def test_an_image_in_a_prompt_and_from_a_tool(server):
     assert last(server)[-1] == image
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_text_data_and_media_keep_their_order(is_async):
+    pdf = Media("https://example.com/a.pdf", is_pdf=True)
+    parts = ["a\udcff", [{"n": 1}], ["b", Media.from_bytes(PNG)], pdf]
+
+    async def later():
+        return parts
+
+    scan = tool(later if is_async else lambda: parts, name="scan")
+    with ScriptedModel([call("scan"), "Done."]) as model:
+        Agent(model, tools=[scan]).run(parts)
+    prompt, _, result = (message["content"] for message in model.requests[1].messages)
+    shown = [block.get("text", block["type"]) for block in prompt]
+    assert shown == ["a?", '[{"n": 1}]', "b", "image", "document"]
+    assert prompt[3]["source"]["data"] == PNG_URL.partition(",")[2]
+    assert (prompt[4]["source"]["url"], result[0]["content"]) == (pdf.url, prompt)
+
+
+@pytest.mark.parametrize("wrong", ["a.png", Path("a.png"), PNG, None])
+def test_media_refuses_what_is_no_url(wrong):
+    with pytest.raises(SetupError, match="Media.from_file"):
+        Media(wrong)
+
+
 @pytest.mark.parametrize("kind", [list, tuple])
 def test_messages_as_the_prompt(server, kind):
     turns = [("user", "One."), ("assistant", "Two."), ("user", "Three.")]

@@ -307,12 +307,11 @@ class Agent(Member, Generic[T]):
         later gets its recorded result; any other call to such a tool waits for approval, unless
         the tool is idempotent.
         """
-        fork = {
-            "at": at,
+        spec = {
             "prompt": None if prompt is None else _encoding.prompt(prompt),
-            "result": None if result is None else _encoding.result(result),
+            "fork": {"at": at, "result": None if result is None else _encoding.result(result)},
         }
-        return self._prepare({"fork": fork}, options, [], as_recording(recording))
+        return self._prepare(spec, options, [], as_recording(recording))
 
     def _prepare(
         self,

@@ -6,6 +6,7 @@ import json
 from collections.abc import ItemsView, KeysView, Mapping, ValuesView
 from typing import Any
 
+from . import _native
 from ._values import Json, Media, ProviderResponse, ToolCall, ToolResult, Usage
 
 
@@ -35,13 +36,13 @@ def encode(value: object) -> bytes:
     return _write(value).encode("utf-8", "replace")
 
 
-def content(value: object) -> Any:
-    """What a model is shown for a value: text as it is, media as blocks, and the rest as JSON."""
+def shown(value: object) -> _native.Shown:
+    """What a model is shown for a value: text and media as they are, and the rest as JSON."""
     if isinstance(value, str):
         return value
     parts = value if isinstance(value, (list, tuple)) else [value]
     if any(isinstance(part, Media) for part in parts):
-        return [_block(part) for part in parts]
+        return prompt(parts)
     if value is None:
         return "Done."
     try:
@@ -51,14 +52,26 @@ def content(value: object) -> Any:
         return _write(_simplify([value])[0])
 
 
-def prompt(value: object) -> Any:
+def prompt(value: object) -> _native.Shown:
     """The same for a prompt, where a list of texts is not data."""
-    return [_block(part) for part in value] if isinstance(value, (list, tuple)) else content(value)
+    if not isinstance(value, (list, tuple)):
+        return shown(value)
+    parts: list[str | Media] = []
+    for item in value:
+        some = item if isinstance(item, Media) else shown(item)
+        parts += some if isinstance(some, tuple) else [some]
+    return tuple(parts)
 
 
-def _block(part: object) -> Json:
-    if not isinstance(part, Media):
-        return {"type": "text", "text": content(part)}
+def content(value: object) -> Any:
+    """The same as JSON, in which media are blocks."""
+    parts = shown(value)
+    return parts if isinstance(parts, str) else list(map(_block, parts))
+
+
+def _block(part: str | Media) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
     kind = "document" if part.is_pdf else "image"
     return {"type": kind, "source": {"type": "url", "url": part.url}}
 
@@ -67,11 +80,11 @@ def result(value: object) -> Json:
     """What a tool returned, as a result."""
     if not isinstance(value, ToolResult):
         return {"content": content(value), "is_error": False}
-    shown = value.content
-    is_blocks = isinstance(shown, list) and any(
-        isinstance(b, dict) and "source" in b for b in shown
+    given = value.content
+    is_blocks = isinstance(given, list) and any(
+        isinstance(b, dict) and "source" in b for b in given
     )
-    return {"content": shown if is_blocks else content(shown), "is_error": value.is_error}
+    return {"content": given if is_blocks else content(given), "is_error": value.is_error}
 
 
 def reply(value: object) -> Json:

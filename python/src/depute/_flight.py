@@ -29,7 +29,7 @@ class Work(NamedTuple):
     start: Callable[[], Any]
     """Calls the user's code, which may return an awaitable."""
     finish: Callable[[Any], object]
-    """Makes the answer from what that code returned: a tool's text, or a value for JSON."""
+    """Makes the answer from what that code returned: what a tool shows, or a value for JSON."""
     recover: Callable[[Exception], object] | None = None
     """Makes the answer from what it raised. An exception that this leaves ends the run."""
     may_block: bool = False
@@ -61,7 +61,9 @@ class Flight:
         tool_errors: dict[str, Exception],
         loop: asyncio.AbstractEventLoop | None,
         uses_threads: bool,
-        answer_on_loop: Callable[[_native.Question, str | bytes], None] = _native.Question.answer,
+        answer_on_loop: Callable[
+            [_native.Question, _native.Answer], None
+        ] = _native.Question.answer,
     ) -> None:
         self.deps = deps
         self.tool_errors = tool_errors
@@ -203,8 +205,8 @@ class Flight:
             self.job.cancel()
 
 
-def _packed(answer: object) -> str | bytes:
-    return answer if isinstance(answer, str) else encode(answer)
+def _packed(answer: object) -> _native.Answer:
+    return answer if isinstance(answer, (str, tuple)) else encode(answer)
 
 
 def _close_if_unstarted(coroutine: Coroutine[Any, Any, Any]) -> None:

@@ -41,7 +41,7 @@ class PostOffice:
         return not self.recipients and (loop is None or loop.is_closed())
 
     def turn(
-        self, question: _native.Question | None = None, answer: str | bytes | None = None
+        self, question: _native.Question | None = None, answer: _native.Answer | None = None
     ) -> None:
         """Give an answer, if any, and deliver all that follows from it or has arrived."""
         if self._is_delivering:

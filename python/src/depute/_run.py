@@ -199,8 +199,11 @@ class Run(Generic[T]):
         self._is_used = True
         given = self._attachments
         attachments = (*given[:2], own_session, *given[3:]) if own_session else given
+        prompt = self._spec.pop("prompt", None)
         spec, way = _encoding.encode(self._spec), "cancelled" if self._is_cancelled else form
-        flight.job = self._job = _native.start(self._origin, spec, attachments, mailbox, job, way)
+        flight.job = self._job = _native.start(
+            self._origin, prompt, spec, attachments, mailbox, job, way
+        )
         if self._is_cancelled:
             self.cancel()
         return flight

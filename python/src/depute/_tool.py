@@ -164,7 +164,7 @@ class ServedTool(Tool):
 
 
 def _returned(value: object) -> object:
-    return value if type(value) is str else _encoding.result(value)
+    return _encoding.result(value) if isinstance(value, ToolResult) else _encoding.shown(value)
 
 
 def definitions(native: _native.Tool) -> list[Json]:

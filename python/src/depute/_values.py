@@ -162,6 +162,13 @@ class Media:
     url: str = field(repr=False)
     is_pdf: bool = False
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.url, str) or ":" not in self.url:
+            from ._errors import SetupError
+
+            fix = "for anything else, use `Media.from_file` or `Media.from_bytes`"
+            raise SetupError(f"`Media` takes a web or `data:` URL as text; {fix}")
+
     @classmethod
     def from_bytes(cls, data: bytes) -> Media:
         """A PNG, JPEG, GIF or WebP image, or a PDF."""
