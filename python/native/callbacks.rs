@@ -4,17 +4,18 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
 use depute::{
-    Arguments, CallId, Context, ErrorKind, Failure, Live, Message, Provider, Reply, Request, RunId,
-    Schema, Stage, ToolResult, Verdict, async_trait, json,
+    Arguments, CallId, Context, ErrorKind, Failure, Live, Provider, Reply, Request, RunId, Schema,
+    Stage, ToolResult, Verdict, async_trait, json,
 };
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::history::{Edit, History};
 use crate::lock;
 use crate::mailbox::{Answer, Farewell, ask, put};
-use crate::messages::{Returned, Said, Turn, export, import};
+use crate::messages::{Returned, Said, Turn, export};
 
 const BROKEN: &str = "a hook raised an exception";
 
@@ -24,6 +25,8 @@ struct About<'a, S> {
     topic: &'a str,
     context: (RunId, &'a str, u32, Option<CallId>, bool, Option<Stage>),
     subject: S,
+    #[serde(skip)]
+    history: Option<History>,
 }
 
 fn about<'a, S>(topic: &'a str, context: &'a Context, subject: S) -> About<'a, S> {
@@ -38,6 +41,7 @@ fn about<'a, S>(topic: &'a str, context: &'a Context, subject: S) -> About<'a, S
             context.stage(),
         ),
         subject,
+        history: None,
     }
 }
 
@@ -46,7 +50,7 @@ pub(crate) async fn run_tool(
     arguments: Arguments,
     context: Context,
 ) -> Result<ToolResult, String> {
-    match put(handler, about("run", &context, arguments)).await? {
+    match put(handler, about("run", &context, arguments), None).await? {
         Answer::Shown(content) => Ok(content.into()),
         json => json.read::<Returned>()?.into_result(),
     }
@@ -59,7 +63,6 @@ pub(crate) async fn needs_approval(handler: u64, arguments: Arguments, context: 
 #[derive(Serialize)]
 struct Asking<'a> {
     system: &'a str,
-    messages: Vec<Turn>,
     parameters: &'a Map<String, Value>,
     tools: Vec<&'a str>,
 }
@@ -68,12 +71,7 @@ impl<'a> Asking<'a> {
     fn of(request: &'a Request) -> Self {
         let brief = request.brief();
         let tools = brief.tools.iter().map(|tool| &*tool.name).collect();
-        Self {
-            system: &brief.system,
-            messages: export(request.messages()),
-            parameters: &brief.parameters,
-            tools,
-        }
+        Self { system: &brief.system, parameters: &brief.parameters, tools }
     }
 }
 
@@ -81,27 +79,15 @@ impl<'a> Asking<'a> {
 #[derive(Deserialize)]
 struct Changes {
     system: Option<String>,
-    messages: Option<Vec<Turn>>,
+    messages: Option<Edit>,
     parameters: Option<Map<String, Value>>,
     tools: Option<Vec<String>>,
 }
 
 impl Changes {
     fn apply(self, request: &mut Request) -> Result<(), String> {
-        if let Some(turns) = self.messages {
-            let messages = import(&turns)?;
-            depute_core::conversation::check_pairs(&messages)?;
-            // The model's own messages carry reasoning state, so those left alone are kept.
-            let mut old = request.messages().iter();
-            let kept = messages.iter().map(|new| match (old.next(), new) {
-                (Some(old @ Message::Assistant(_)), Message::Assistant(_))
-                    if old.text() == new.text() && old.calls() == new.calls() =>
-                {
-                    old
-                }
-                _ => new,
-            });
-            *request.messages_mut() = kept.cloned().collect();
+        if let Some(edit) = self.messages {
+            *request.messages_mut() = edit.apply(request.messages())?;
         }
         let brief = request.brief_mut();
         brief.system = self.system.unwrap_or_else(|| std::mem::take(&mut brief.system));
@@ -152,9 +138,10 @@ impl Hook {
         &self,
         question: Option<About<'_, impl Serialize>>,
     ) -> Result<(Option<C>, Option<A>), Verdict<T>> {
-        let Some(question) = question else { return Ok((None, None)) };
+        let Some(mut question) = question else { return Ok((None, None)) };
         let (run, is_about_tool) = (question.context.0, question.context.3.is_some());
-        let answer = ask(self.handler, question).await;
+        let history = question.history.take();
+        let answer = put(self.handler, question, history).await.and_then(Answer::read);
         if answer.is_err() && is_about_tool {
             lock(&self.broken).insert(run);
         }
@@ -194,8 +181,10 @@ impl depute::Hook for Hook {
         if lock(&self.broken).remove(&context.run_id()) {
             return Verdict::Refuse(BROKEN.into());
         }
-        let decided =
-            self.consult(self.about("before_model", context, || Asking::of(request))).await;
+        let question = self.about("before_model", context, || Asking::of(request));
+        let question = question
+            .map(|about| About { history: Some(History(request.messages().into())), ..about });
+        let decided = self.consult(question).await;
         verdict(decided, |(changes, answer): (Option<Changes>, Option<Said>)| {
             changes.map(|changes| changes.apply(request)).transpose()?;
             Ok(answer.map(|said| said.over(Reply::default())))
@@ -272,6 +261,7 @@ impl Provider for Function {
         struct Whole<'a> {
             #[serde(flatten)]
             asking: Asking<'a>,
+            messages: Vec<Turn>,
             tool_definitions: Vec<Value>,
             output: &'a Option<Schema>,
         }
@@ -280,7 +270,12 @@ impl Provider for Function {
             json!({"name": tool.name, "description": tool.description, "parameters": tool.parameters})
         });
         let (asking, output) = (Asking::of(request), &request.brief().output);
-        let whole = Whole { asking, tool_definitions: tools.collect(), output };
+        let whole = Whole {
+            asking,
+            messages: export(request.messages()),
+            tool_definitions: tools.collect(),
+            output,
+        };
         let mut said: Said = ask(self.handler, whole).await.map_err(garbled)?;
         let _farewell = said.more.map(Farewell::of);
         while let Some(source) = said.more {

@@ -10,6 +10,7 @@ mod content;
 #[cfg_attr(not(tokio_unstable), path = "unembedded.rs")]
 mod embedded;
 mod events;
+mod history;
 mod journal;
 mod mailbox;
 mod mcp;
@@ -36,6 +37,7 @@ mod _native {
         cluster::Cluster,
         content::media_url,
         export_spans,
+        history::History,
         journal::{Follower, Journal, Recording, StoredSession},
         mailbox::{Mailbox, Question},
         mcp::mcp_tools,

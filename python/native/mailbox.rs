@@ -17,6 +17,7 @@ use tokio::sync::oneshot;
 use crate::content::content;
 use crate::embedded::Embedded;
 use crate::events::Events;
+use crate::history::History;
 use crate::lock;
 use crate::run::Stopped;
 use crate::runtime::{self, GRACE, Task};
@@ -218,6 +219,8 @@ pub(crate) struct Question {
     handler: u64,
     #[pyo3(get)]
     json: String,
+    #[pyo3(get)]
+    history: Option<History>,
     reply: Mutex<Option<oneshot::Sender<Answer>>>,
 }
 
@@ -243,10 +246,14 @@ pub(crate) async fn ask<T: DeserializeOwned>(
     handler: u64,
     about: impl Serialize,
 ) -> Result<T, String> {
-    put(handler, about).await?.read()
+    put(handler, about, None).await?.read()
 }
 
-pub(crate) async fn put(handler: u64, about: impl Serialize) -> Result<Answer, String> {
+pub(crate) async fn put(
+    handler: u64,
+    about: impl Serialize,
+    history: Option<History>,
+) -> Result<Answer, String> {
     struct Withdrawal(Option<(Line, u64)>);
 
     impl Drop for Withdrawal {
@@ -259,7 +266,13 @@ pub(crate) async fn put(handler: u64, about: impl Serialize) -> Result<Answer, S
     let line = current_line().ok_or("this run has no way to Python")?;
     let json = serde_json::to_string(&about).map_err(|error| error.to_string())?;
     let (id, (reply, answer)) = (QUESTIONS.fetch_add(1, Ordering::Relaxed), oneshot::channel());
-    line.post(Letter::Question(Question { id, handler, json, reply: Mutex::new(Some(reply)) }));
+    line.post(Letter::Question(Question {
+        id,
+        handler,
+        json,
+        history,
+        reply: Mutex::new(Some(reply)),
+    }));
     let mut withdrawal = Withdrawal(Some((line, id)));
     let answer = answer.await;
     withdrawal.0 = None;
@@ -283,6 +296,12 @@ impl Drop for Farewell {
     fn drop(&mut self) {
         let Some(line) = &self.1 else { return };
         let (json, reply) = (r#""abandon""#.into(), Mutex::default());
-        line.post(Letter::Question(Question { id: u64::MAX, handler: self.0, json, reply }));
+        line.post(Letter::Question(Question {
+            id: u64::MAX,
+            handler: self.0,
+            json,
+            history: None,
+            reply,
+        }));
     }
 }

@@ -115,21 +115,26 @@ impl Blocks {
 }
 
 pub(crate) fn export(messages: &[Message]) -> Vec<Turn> {
-    let mut ids = Vec::new();
+    export_from(messages, 0)
+}
+
+pub(crate) fn export_from(messages: &[Message], start: usize) -> Vec<Turn> {
+    let ids = |place: usize| {
+        let calls = messages.get(place).map_or(&[][..], Message::calls);
+        calls.iter().enumerate().map(move |(index, call)| match call.id.as_str() {
+            "" => format!("call_{place}_{index}"),
+            id => id.into(),
+        })
+    };
     let turn = |(place, message): (usize, &Message)| {
         let (role, content) = match message {
             Message::User(content) => ("user", Blocks::of(content)),
             Message::Note(text) => ("user", Blocks::new(text)),
             Message::Assistant(reply) => {
-                let id = |(index, call): (usize, &ToolCall)| match call.id.as_str() {
-                    "" => format!("call_{place}_{index}"),
-                    id => id.into(),
-                };
-                ids = reply.calls.iter().enumerate().map(id).collect();
                 let text = (!reply.text.is_empty())
                     .then(|| Block { text: Some(reply.text.clone()), ..Block::of("text") });
-                let calls = reply.calls.iter().zip(&ids).map(|(call, id)| Block {
-                    id: Some(id.clone()),
+                let calls = reply.calls.iter().zip(ids(place)).map(|(call, id)| Block {
+                    id: Some(id),
                     name: Some(call.name.clone()),
                     input: Some(Blocks::new(&call.arguments).0),
                     ..Block::of("tool_use")
@@ -137,25 +142,31 @@ pub(crate) fn export(messages: &[Message]) -> Vec<Turn> {
                 ("assistant", Blocks::new(&Vec::from_iter(text.into_iter().chain(calls))))
             }
             Message::Results(results) => {
-                let blocks = results.iter().zip(&ids).map(|(result, id)| Block {
-                    tool_use_id: Some(id.clone()),
-                    content: Some(Blocks::of(&result.content)),
-                    is_error: Some(result.is_error),
-                    ..Block::of("tool_result")
-                });
+                let blocks =
+                    results.iter().zip(ids(place.saturating_sub(1))).map(|(result, id)| Block {
+                        tool_use_id: Some(id),
+                        content: Some(Blocks::of(&result.content)),
+                        is_error: Some(result.is_error),
+                        ..Block::of("tool_result")
+                    });
                 ("user", Blocks::new(&Vec::from_iter(blocks)))
             }
         };
         Turn { role: role.into(), content }
     };
-    messages.iter().enumerate().map(turn).collect()
+    messages.iter().enumerate().skip(start).map(turn).collect()
 }
 
 pub(crate) fn import(turns: &[Turn]) -> Result<Vec<Message>, String> {
-    let mut messages = Vec::new();
-    for (index, turn) in turns.iter().enumerate() {
-        import_turn(turn, &mut messages)
-            .map_err(|fault| format!("message {}: {fault}", index + 1))?;
+    import_after(Vec::new(), turns)
+}
+
+pub(crate) fn import_after(
+    mut messages: Vec<Message>,
+    turns: &[Turn],
+) -> Result<Vec<Message>, String> {
+    for (number, turn) in (messages.len() + 1..).zip(turns) {
+        import_turn(turn, &mut messages).map_err(|fault| format!("message {number}: {fault}"))?;
     }
     Ok(messages)
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use depute::Message;
 use pyo3::prelude::*;
 
-use crate::messages::{export, import};
+use crate::messages::{export, export_from, import};
 use crate::{Maybe, lock, mistake, read, write};
 
 /// A session, and the messages that it was last given.
@@ -28,7 +28,7 @@ impl Session {
     fn news(&self) -> PyResult<String> {
         let (messages, given) = (self.0.messages(), lock(&self.1));
         let is_whole = !messages.starts_with(&given);
-        write(&(is_whole, &export(&messages)[if is_whole { 0 } else { given.len() }..]))
+        write(&(is_whole, export_from(&messages, if is_whole { 0 } else { given.len() })))
     }
 
     fn set_messages(&self, json: &[u8]) -> PyResult<()> {

@@ -9,19 +9,14 @@ from pathlib import Path
 
 import pytest
 from pydantic import BaseModel, SecretStr, field_validator
+from ways import GPT, add, collect, every_way, last, said
 
 import depute
 from depute import Agent, Context, Hook, Media, Model, SetupError, ToolCall, Usage, tool
 from depute.testing import ScriptedModel, call
 
-GPT = "openai:gpt-test"
 PNG = b"\x89PNG\r\n\x1a\n" + bytes(8)
 PNG_URL = f"data:image/png;base64,{base64.b64encode(PNG).decode()}"
-
-
-def add(a: int, b: int) -> int:
-    """Add."""
-    return a + b
 
 
 class Even(BaseModel):
@@ -46,44 +41,6 @@ class Word:
 
 def helper(model=GPT, **options):
     return Agent(model, name="helper", description="Helps.", **options)
-
-
-def hook(**methods):
-    return type("Custom", (Hook,), {k: staticmethod(v) for k, v in methods.items()})()
-
-
-def raising(error):
-    def function(*_):
-        raise error
-
-    return function
-
-
-def said(request):
-    return [message.get("content") for message in request["messages"]]
-
-
-def last(server):
-    return said(server.requests[-1])[-1]
-
-
-async def collect(events):
-    return [event async for event in events]
-
-
-async def awaited(run):
-    return await run
-
-
-WAYS = {
-    "run": lambda agent, **o: agent.run("Go.", **o),
-    "arun": lambda agent, **o: asyncio.run(agent.arun("Go.", **o)),
-    "result": lambda agent, **o: agent.prepare("Go.", **o).result().output,
-    "await": lambda agent, **o: asyncio.run(awaited(agent.prepare("Go.", **o))).output,
-    "stream": lambda agent, **o: list(agent.stream("Go.", **o))[-1]["text"],
-    "astream": lambda agent, **o: asyncio.run(collect(agent.astream("Go.", **o)))[-1]["text"],
-}
-every_way = pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 
 
 @every_way
@@ -272,73 +229,6 @@ def test_a_tool_that_raises_keeps_its_traceback(server):
     [error] = Agent(GPT, tools=[divide]).prepare("Go.").result().tool_errors.values()
     assert traceback.extract_tb(error.__traceback__)[-1].name == "divide"
     assert "ZeroDivisionError: division by zero" in last(server)
-
-
-async def double(context, call):
-    call.input["a"] *= 2
-
-
-@pytest.mark.parametrize(
-    ("methods", "seen"),
-    [
-        ({"before_tool": double}, "4"),
-        ({"before_tool": lambda context, call: 0}, "0"),
-        ({"before_tool": raising(depute.Refuse("Not now."))}, "Not now."),
-        ({"after_tool": lambda context, call, result: f"{call.name}={result.content}"}, "add=3"),
-        ({"after_tool": lambda context, call, result: setattr(result, "content", "Hid.")}, "Hid."),
-    ],
-)
-def test_a_hook_around_a_tool(server, methods, seen):
-    server.script(call("add", a=1, b=2))
-    Agent(GPT, tools=[add], hooks=[hook(**methods)]).run("Go.")
-    assert last(server).endswith(seen)
-
-
-def test_a_hook_changes_a_request(server):
-    def change(context, request):
-        request.system, request.tools = "Changed.", []
-        request.parameters["temperature"] = 0.25
-        request.messages.append({"role": "assistant", "content": "Hm."})
-
-    Agent(GPT, tools=[add]).run("Go.", hooks=[hook(before_model=change)])
-    [request] = server.requests
-    assert said(request) == ["Changed.", "Go.", "Hm."]
-    assert (request["temperature"], request.get("tools")) == (0.25, None)
-
-
-@pytest.mark.parametrize(
-    "methods",
-    [
-        {"before_model": lambda context, request: "Safe."},
-        {"after_model": lambda context, reply: "Safe."},
-        {"after_model": lambda context, reply: setattr(reply, "text", "Safe.")},
-    ],
-)
-def test_a_stream_shows_only_what_a_hook_has_passed(server, methods):
-    events = Agent(GPT, hooks=[hook(**methods)]).stream("Go.")
-    assert [event["text"] for event in events] == ["Safe.", "Safe."]
-
-
-@every_way
-@pytest.mark.parametrize(
-    ("error", "expected"),
-    [(depute.Refuse("Stop."), depute.Blocked), (KeyError("Stop."), KeyError)],
-)
-def test_a_hook_stops_a_run(server, way, error, expected):
-    with pytest.raises(expected, match="Stop"):
-        way(Agent(GPT, hooks=[hook(before_model=raising(error))]))
-    assert server.requests == []
-
-
-def test_observers(server):
-    server.script(call("add", a=1, b=2))
-    seen = []
-    Agent(GPT, tools=[add]).run(
-        "Go.",
-        on_tool_call=lambda made: seen.append(made.name),
-        on_iteration=lambda turn, reply: seen.append((turn, reply.stop_reason)),
-    )
-    assert seen == [(1, "tool_use"), "add", (2, "end_turn")]
 
 
 def test_an_image_in_a_prompt_and_from_a_tool(server):

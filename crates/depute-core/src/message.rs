@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::Value;
 use serde_json::value::RawValue;
 
 use crate::content::join;
@@ -195,17 +196,17 @@ impl Arguments {
             return Ok(Self::default());
         }
         let invalid = |error| format!("the arguments are not valid JSON ({error}): {text:.200}");
-        let raw: &RawValue = serde_json::from_str(text).map_err(invalid)?;
-        if text.starts_with('{') {
-            // In valid JSON a line break can only be white space.
-            let raw = match text.contains('\n') || text.contains('\r') {
-                true => RawValue::from_string(text.replace(['\n', '\r'], " ")).map_err(invalid)?,
-                false => raw.to_owned(),
-            };
-            return Ok(Self(raw.into()));
-        }
-        match serde_json::from_str::<String>(text) {
-            Ok(inner) if inner.trim_start().starts_with('{') => Self::parse(&inner),
+        // Read in full, since what is too deep or out of range would fail every later reader.
+        match serde_json::from_str(text).map_err(invalid)? {
+            Value::Object(_) => {
+                // In valid JSON a line break can only be white space.
+                let line = match text.contains('\n') || text.contains('\r') {
+                    true => text.replace(['\n', '\r'], " "),
+                    false => text.into(),
+                };
+                Ok(Self(RawValue::from_string(line).map_err(invalid)?.into()))
+            }
+            Value::String(inner) if inner.trim_start().starts_with('{') => Self::parse(&inner),
             _ => Err(format!("the arguments must be a JSON object, not {text:.200}")),
         }
     }

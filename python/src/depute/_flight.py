@@ -72,6 +72,7 @@ class Flight:
         self.tasks: dict[int, Task] = {}
         self.helpers: set[Handler] = set()
         """Handlers that live no longer than the run."""
+        self._histories: dict[str, tuple[_native.History, list[Any]]] = {}
         self._loop = loop
         self._thread = threading.get_ident() if loop else None
         self._uses_threads, self._answer_on_loop = uses_threads, answer_on_loop
@@ -85,7 +86,10 @@ class Flight:
                 task.cancel()
             return
         try:
-            work = Handler._known[letter.handler]._work(decode(letter.json), self)
+            question = decode(letter.json)
+            if letter.history:
+                question["subject"]["messages"] = self._read(letter.history, question["context"][1])
+            work = Handler._known[letter.handler]._work(question, self)
         except BaseException as error:
             return self._abort(letter, error)
         if work.is_async:
@@ -101,6 +105,14 @@ class Flight:
                 self._fail(letter, work, error)
         else:
             self._perform(letter, work)
+
+    def _read(self, history: _native.History, agent: str) -> list[Any]:
+        """The messages, which must not be changed, since the next turn shares them."""
+        known, old = self._histories.get(agent, (None, []))
+        shared, rest = history.since(known)
+        messages = [*old[:shared], *decode(rest)]
+        self._histories[agent] = history, messages
+        return messages
 
     def _needs_thread(self, work: Work) -> bool:
         return work.may_block and self._uses_threads

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -72,17 +72,10 @@ class Attached(Handler):
     def _work(self, question: Any, flight: Flight) -> Work:
         topic, subject = question["topic"], question["subject"]
         context = Context(flight.deps, *question["context"])
-        given: list[Any]
-        if topic == "before_model":
-            given = [ModelRequest(**subject)]
-        elif topic == "after_model":
-            given = [_encoding.response(subject)]
-        else:
-            given = [
-                ToolCall(context.call_id or "", *subject[:2]),
-                *(ToolResult(**r) for r in subject[2:]),
-            ]
-        before = copy.deepcopy(given[-1])
+        before, given = (
+            _arguments(topic, subject, context)[-1],
+            _arguments(topic, _copy(subject), context),
+        )
         as_answer = _encoding.reply if topic.endswith("model") else _encoding.result
 
         def finish(returned: object) -> Json:
@@ -97,9 +90,42 @@ class Attached(Handler):
         return Work(lambda: getattr(self.hook, topic)(context, *given), finish, _objection)
 
 
-def _change(now: object, before: object) -> object:
+def _arguments(topic: str, subject: Any, context: Context[Any]) -> list[Any]:
+    if topic == "before_model":
+        return [ModelRequest(**subject)]
+    if topic == "after_model":
+        return [_encoding.response(subject)]
+    return [ToolCall(context.call_id or "", *subject[:2]), *(ToolResult(**r) for r in subject[2:])]
+
+
+def _copy(value: Any) -> Any:
+    """For JSON, this is several times quicker than `copy.deepcopy`."""
+    if type(value) is list:
+        return [item if type(item) is str else _copy(item) for item in value]
+    if type(value) is dict:
+        return {key: item if type(item) is str else _copy(item) for key, item in value.items()}
+    return value
+
+
+def _edit(new: list[Json], old: list[Json]) -> Json:
+    """How many messages at each end stand as they were, and the new ones between them."""
+    first = _count_alike(new, old, "user")
+    last = _count_alike(new[first:][::-1], old[first:][::-1], "assistant")
+    return {"first": first, "between": new[first : len(new) - last], "last": last}
+
+
+def _count_alike(new: list[Json], old: list[Json], role: str) -> int:
+    """Stopping at a message of this role keeps calls with their results."""
+    alike = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(new, old))
+    return max((n for n, (_, kept) in enumerate(alike, 1) if kept["role"] == role), default=0)
+
+
+def _change(now: object, before: Any) -> object:
     if isinstance(now, ModelRequest):
-        return {key: value for key, value in vars(now).items() if value != vars(before)[key]}
+        changes = {key: value for key, value in vars(now).items() if value != vars(before)[key]}
+        if "messages" in changes:
+            changes["messages"] = _edit(list(now.messages), before.messages)
+        return changes
     if isinstance(now, ToolCall):
         return now.input
     return _encoding.result(now) if isinstance(now, ToolResult) else _encoding.reply(now)

@@ -108,7 +108,11 @@ class Mailbox:
     def fileno(self) -> int: ...
     def take(self) -> list[tuple[int, Letter]]: ...
 
+class History:
+    def since(self, known: History | None, /) -> tuple[int, str]: ...
+
 class Question:
+    history: History | None
     id: int
     handler: int
     json: str
