@@ -33,6 +33,7 @@ SHARED: list[Case] = [
     ("A turn with a typed answer", "typed", [1]),
     ("A turn with the SQLite journal", "journaled", [1]),
     ("A turn, by tools", "tools", [50, 500]),
+    ("A turn with a hook that reads its request, by steps", "hooked", [20, 200]),
     ("A turn, by bytes of arguments and result", "payload", [MB // 10, MB]),
     ("A run, by bytes of image", "image", [MB, 10 * MB]),
     ("A run, by messages in its session", "session", [1000, 10_000]),

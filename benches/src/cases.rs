@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use depute::serde_json::Value;
 use depute::{
-    Agent, AgentBuilder, Content, Deps, Event, Failure, Journal, Live, McpServer, Media, Message,
-    Model, Provider, Query, Recording, Reply, Request, Run, Session, SqliteJournal, Tool, json,
+    Agent, AgentBuilder, Content, Deps, Event, Failure, Hook, Journal, Live, McpServer, Media,
+    Message, Model, Provider, Query, Recording, Reply, Request, Run, Session, SqliteJournal, Tool,
+    Verdict, json,
 };
 use rustix::time::{ClockId, clock_gettime};
 use tokio::task::JoinSet;
@@ -34,6 +35,9 @@ pub(crate) async fn measure(case: &str, size: usize, url: &str) -> Result<Value>
                 .await?
         }
         "steps" => per_turn(agent(model(format!("{size}-32-0-32")), 10), size + 1).await?,
+        "hooked" => {
+            per_turn(agent(model(format!("{size}-32-0-32")), 10).hook(Guard), size + 1).await?
+        }
         "delta" => per_delta(agent(model(format!("0-0-0-{size}")), 10).build()?).await?,
         "image" => {
             let (agent, bytes) = (
@@ -173,6 +177,18 @@ async fn leak(agent: Agent, runs: usize) -> Result<Value> {
         all((0..50).map(|_| agent.run("Go"))).await?;
     }
     Ok(json!({"MiB": memory("VmRSS")? / 1024.0}))
+}
+
+struct Guard;
+
+#[depute::async_trait]
+impl Hook for Guard {
+    async fn before_model(&self, _: &depute::Context, request: &mut Request) -> Verdict<Reply> {
+        match request.messages().last().is_some_and(|last| last.text() == "Stop") {
+            true => Verdict::Refuse("it was told to stop".into()),
+            false => Verdict::Continue,
+        }
+    }
 }
 
 /// Takes so many steps with no server, for cases that are not about the wire.

@@ -13,7 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from depute import Agent, Media, Model, Session, SqliteJournal, Tool, tool
+from depute import (
+    Agent,
+    Context,
+    Hook,
+    Media,
+    Model,
+    ModelRequest,
+    Refuse,
+    Session,
+    SqliteJournal,
+    Tool,
+    tool,
+)
 
 STEPS = 5
 case, _, protocol = sys.argv[1].partition(":")
@@ -23,6 +35,12 @@ size, url = int(sys.argv[2]), sys.argv[3]
 @dataclass
 class Answer:
     text: str
+
+
+class Guard(Hook):
+    async def before_model(self, context: Context[Any], request: ModelRequest) -> None:
+        if request.messages[-1]["content"] == "Stop":
+            raise Refuse("it was told to stop")
 
 
 def echo(number: int) -> Tool:
@@ -97,6 +115,9 @@ async def measure(journal: Path) -> dict[str, float]:
         "typed": lambda: per_turn(clerk(output=Answer)),
         "journaled": lambda: per_turn(clerk(), journal=SqliteJournal(journal)),
         "tools": lambda: per_turn(clerk(tools=size)),
+        "hooked": lambda: per_turn(
+            clerk(f"{size}-32-0-32", hooks=[Guard()], max_turns=size + 1), size + 1
+        ),
         "payload": lambda: per_turn(clerk(f"1-{size}-0-32", max_result_bytes=2 * size), 2),
         "image": lambda: with_image(clerk("0-0-0-32"), b"\x89PNG" + b"\7" * size),
         "session": lambda: with_session(clerk("0-0-0-32")),

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use depute::Message;
 use pyo3::prelude::*;
 use serde::Deserialize;
-use serde_json::Value;
 
-use crate::messages::{Turn, export_from, import_after};
+use crate::messages::{Turn, export_from, import, import_after};
 use crate::write;
 
 #[pyclass(frozen)]
@@ -31,6 +30,8 @@ pub(crate) struct Edit {
     first: usize,
     between: Vec<Turn>,
     last: usize,
+    /// The replies that stood between, as Python writes them, and so comparable to the letter.
+    replies: Vec<Turn>,
 }
 
 impl Edit {
@@ -38,7 +39,7 @@ impl Edit {
         let (start, rest) = old.split_at(self.first.min(old.len()));
         let (replaced, end) = rest.split_at(rest.len().saturating_sub(self.last));
         let mut messages = import_after(start.to_vec(), &self.between)?;
-        restore(&mut messages[start.len()..], replaced);
+        restore(&mut messages[start.len()..], &import(&self.replies)?, replaced);
         messages.extend_from_slice(end);
         depute_core::conversation::check_pairs(&messages)?;
         Ok(messages)
@@ -46,24 +47,21 @@ impl Edit {
 }
 
 /// Replies carry reasoning state that Python never sees, so those left alone are put back.
-fn restore(new: &mut [Message], old: &[Message]) {
+fn restore(new: &mut [Message], shown: &[Message], old: &[Message]) {
+    let originals = old.iter().filter(|old| matches!(old, Message::Assistant(_)));
     let mut replies = HashMap::<_, Vec<_>>::new();
-    for (gist, reply) in old.iter().filter_map(|old| Some((gist(old)?, old))) {
-        replies.entry(gist).or_default().push(reply);
+    for (shown, original) in shown.iter().zip(originals) {
+        replies.entry(gist(shown)).or_default().push(original);
     }
     // Of replies that say the same, the latest matter most.
-    for message in new.iter_mut().rev() {
-        if let Some(reply) = gist(message).and_then(|gist| replies.get_mut(&gist)?.pop()) {
-            *message = reply.clone();
+    for message in new.iter_mut().rev().filter(|new| matches!(new, Message::Assistant(_))) {
+        if let Some(original) = replies.get_mut(&gist(message)).and_then(Vec::pop) {
+            *message = original.clone();
         }
     }
 }
 
-type Gist = (String, Vec<(String, Option<Value>)>);
-
-/// What a reply says, however its arguments are spaced and whatever ids Python was shown.
-fn gist(message: &Message) -> Option<Gist> {
-    let Message::Assistant(reply) = message else { return None };
-    let calls = reply.calls.iter().map(|call| (call.name.clone(), call.arguments.to().ok()));
-    Some((reply.text.clone(), calls.collect()))
+fn gist(reply: &Message) -> Vec<String> {
+    let calls = reply.calls().iter().flat_map(|c| [&c.id, &c.name, c.arguments.as_str()]);
+    calls.chain([&*reply.text()]).map(String::from).collect()
 }

@@ -261,7 +261,7 @@ def test_text_data_and_media_keep_their_order(is_async):
     assert (prompt[4]["source"]["url"], result[0]["content"]) == (pdf.url, prompt)
 
 
-@pytest.mark.parametrize("wrong", ["a.png", Path("a.png"), PNG, None])
+@pytest.mark.parametrize("wrong", ["a.png", "C:\\a.png", Path("a.png"), PNG, None])
 def test_media_refuses_what_is_no_url(wrong):
     with pytest.raises(SetupError, match="Media.from_file"):
         Media(wrong)

@@ -54,12 +54,19 @@ def test_a_hook_changes_a_request(server):
     assert (request["temperature"], request.get("tools")) == (0.25, None)
 
 
-def signed(number):
+def signed(number, arguments=None):
     """A call as Gemini makes it: with no id, compact arguments, and state that it wants back."""
-    function = {"name": "add", "arguments": f'{{"a":{number},"b":1.0}}'}
+    function = {"name": "add", "arguments": arguments or f'{{"a":{number},"b":1.0}}'}
     calls = [{"function": function, "extra_content": {"signature": number}}]
     choice = {"finish_reason": "tool_calls", "message": {"tool_calls": calls}}
     return 200, "application/json", json.dumps({"choices": [choice]})
+
+
+def calls_sent(server):
+    calls = [c for m in server.requests[-1]["messages"] for c in m.get("tool_calls", ())]
+    return [
+        (c.get("extra_content", {}).get("signature"), c["function"]["arguments"]) for c in calls
+    ]
 
 
 NOTE = {"role": "user", "content": "Note."}
@@ -87,10 +94,27 @@ def test_replies_that_a_hook_leaves_alone_keep_their_reasoning_state(server, edi
 
     server.script(*map(signed, (1, 2, 3)))
     Agent("openai-chat:m", tools=[add], hooks=[hook(before_model=change)]).run("Go.")
-    calls = [
-        c for message in server.requests[-1]["messages"] for c in message.get("tool_calls", ())
-    ]
-    assert [c.get("extra_content", {}).get("signature") for c in calls] == signatures
+    assert [signature for signature, _ in calls_sent(server)] == signatures
+
+
+def test_replies_that_differ_only_in_ids_or_in_a_last_digit_are_told_apart(server):
+    arguments = '{"a":-0,"b":123456789012345678901234567}'
+
+    def change(context, request):
+        if len(request.messages) == 7:
+            request.messages[5]["content"][0]["input"]["b"] -= 7
+            request.messages = [NOTE, *request.messages[1:3], *request.messages[5:], NOTE]
+
+    server.script(*(signed(number, arguments) for number in (1, 2, 3)))
+    Agent("openai-chat:m", tools=[add], hooks=[hook(before_model=change)]).run("Go.")
+    masked = '{"a": 0, "b": 123456789012345678901234560}'
+    assert calls_sent(server) == [(1, arguments), (None, masked)]
+
+
+def test_a_hook_that_sets_an_unknown_field_is_told():
+    typo = hook(before_model=lambda context, request: setattr(request, "message", []))
+    with pytest.raises(depute.SetupError, match="no `message` to set.*`messages`"):
+        Agent(ScriptedModel([]), hooks=[typo]).run("Go.")
 
 
 def test_each_hook_sees_each_agents_own_messages_without_earlier_changes():

@@ -198,17 +198,19 @@ impl Arguments {
         let invalid = |error| format!("the arguments are not valid JSON ({error}): {text:.200}");
         // Read in full, since what is too deep or out of range would fail every later reader.
         match serde_json::from_str(text).map_err(invalid)? {
-            Value::Object(_) => {
-                // In valid JSON a line break can only be white space.
-                let line = match text.contains('\n') || text.contains('\r') {
-                    true => text.replace(['\n', '\r'], " "),
-                    false => text.into(),
-                };
-                Ok(Self(RawValue::from_string(line).map_err(invalid)?.into()))
-            }
+            Value::Object(_) => Self::on_one_line(text).map_err(invalid),
             Value::String(inner) if inner.trim_start().starts_with('{') => Self::parse(&inner),
             _ => Err(format!("the arguments must be a JSON object, not {text:.200}")),
         }
+    }
+
+    fn on_one_line(object: &str) -> serde_json::Result<Self> {
+        // In valid JSON a line break can only be white space.
+        let line = match object.contains('\n') || object.contains('\r') {
+            true => object.replace(['\n', '\r'], " "),
+            false => object.into(),
+        };
+        Ok(Self(RawValue::from_string(line)?.into()))
     }
 
     /// Encodes a value that serialises as a JSON object.
@@ -227,10 +229,14 @@ impl Arguments {
     }
 }
 
-/// A stored log may have been reformatted.
+/// A stored log may have been reformatted, and opens whatever its objects hold.
 impl<'de> Deserialize<'de> for Arguments {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::parse(Box::<RawValue>::deserialize(deserializer)?.get()).map_err(D::Error::custom)
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        match raw.get().starts_with('{') {
+            true => Self::on_one_line(raw.get()).map_err(D::Error::custom),
+            false => Self::parse(raw.get()).map_err(D::Error::custom),
+        }
     }
 }
 

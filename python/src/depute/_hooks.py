@@ -82,6 +82,9 @@ class Attached(Handler):
             if isinstance(returned, bool):
                 fix = "return None to go on, or raise `Refuse`"
                 raise SetupError(f"{type(self.hook).__name__}.{topic} returned {returned}; {fix}")
+            for name in vars(given[-1]).keys() - vars(before):
+                fix = _native.suggest(name, list(vars(before)))
+                raise SetupError(f"a {type(before).__name__} has no `{name}` to set; {fix}")
             # Returning the thing that was changed is natural, and is not an answer.
             is_answer = returned is not None and returned is not given[-1]
             changed = None if given[-1] == before else _change(given[-1], before)
@@ -111,7 +114,9 @@ def _edit(new: list[Json], old: list[Json]) -> Json:
     """How many messages at each end stand as they were, and the new ones between them."""
     first = _count_alike(new, old, "user")
     last = _count_alike(new[first:][::-1], old[first:][::-1], "assistant")
-    return {"first": first, "between": new[first : len(new) - last], "last": last}
+    between, replaced = (messages[first : len(messages) - last] for messages in (new, old))
+    replies = [message for message in replaced if message["role"] == "assistant"]
+    return {"first": first, "between": between, "last": last, "replies": replies}
 
 
 def _count_alike(new: list[Json], old: list[Json], role: str) -> int:

@@ -163,7 +163,7 @@ class Media:
     is_pdf: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.url, str) or ":" not in self.url:
+        if not (isinstance(self.url, str) and (self.url[:5] == "data:" or "://" in self.url)):
             from ._errors import SetupError
 
             fix = "for anything else, use `Media.from_file` or `Media.from_bytes`"

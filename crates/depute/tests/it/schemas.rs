@@ -133,3 +133,16 @@ fn nothing_is_fetched_even_where_the_validator_could() {
         assert_has(Schema::new(schema).compile().unwrap_err(), &["not a valid JSON Schema", name]);
     }
 }
+
+#[test]
+fn arguments_that_no_tool_could_read_are_a_defect_in_a_reply_but_open_in_a_log() {
+    let nested = |depth: usize| format!("{}{}", "[".repeat(depth - 1), "]".repeat(depth - 1));
+    let has_defect = |value: &str| {
+        let text = format!(r#"{{"a":{value}}}"#);
+        let stored: depute::Arguments = depute::serde_json::from_str(&text).unwrap();
+        assert_eq!(stored.as_str(), text);
+        depute::ToolCall::parse(String::new(), "f".into(), &text).defect.is_some()
+    };
+    assert_eq!([&*nested(127), "1e300", r#""\ud83d\ude00""#].map(has_defect), [false; 3]);
+    assert_eq!([&*nested(128), "1e999", r#""\ud83d""#].map(has_defect), [true; 3]);
+}
