@@ -110,14 +110,15 @@ def recovery(blow: str) -> float:
     post()
     time.sleep(1)
     second = hire()
-    if blow in signal.Signals.__members__:
+    is_signal = blow in signal.Signals.__members__
+    if is_signal:
         first.send_signal(signal.Signals[blow])
     else:
         servers("stop", blow)
         servers("start", blow)
     struck = time.time() * 1000
     until_idle()
-    kind = "resumed" if blow in signal.Signals.__members__ else ""
+    kind = "resumed" if is_signal else ""
     after = f"at > {struck} AND record LIKE '%{kind}%'"
     taken = float(sql(f"SELECT min(at) FROM depute_entries WHERE {after}")) - struck
     first.kill()

@@ -8,6 +8,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
+from ways import said
 
 from depute import (
     Agent,
@@ -71,10 +72,6 @@ def raised(kind, run):
     with pytest.raises(kind) as caught:
         run.result()
     return caught.value
-
-
-def said(request):
-    return [message.get("content") for message in request["messages"]]
 
 
 def prompts(journal, **query):

@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import pytest
+from ways import said
 
 from depute import (
     Agent,
@@ -78,10 +79,6 @@ def raised(kind, run):
     with pytest.raises(kind) as caught:
         run.result()
     return caught.value
-
-
-def said(request):
-    return [message.get("content") for message in request["messages"]]
 
 
 def statuses(journal):

@@ -72,10 +72,8 @@ class Attached(Handler):
     def _work(self, question: Any, flight: Flight) -> Work:
         topic, subject = question["topic"], question["subject"]
         context = Context(flight.deps, *question["context"])
-        before, given = (
-            _arguments(topic, subject, context)[-1],
-            _arguments(topic, _copy(subject), context),
-        )
+        before = _arguments(topic, subject, context)[-1]
+        given = _arguments(topic, _copy(subject), context)
         as_answer = _encoding.reply if topic.endswith("model") else _encoding.result
 
         def finish(returned: object) -> Json:
